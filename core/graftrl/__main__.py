@@ -1,0 +1,3 @@
+from graftrl.cli import main
+
+main()

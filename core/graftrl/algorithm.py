@@ -1,0 +1,292 @@
+"""`Algorithm`: wires the parts together, and trains, evaluates and saves."""
+
+import contextlib
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from graftrl import hardware, signals
+from graftrl.batch import Batch
+from graftrl.buffer import Buffer
+from graftrl.capture.accelerator import Accelerator
+from graftrl.collector import Collector, Evaluation
+from graftrl.config import Count
+from graftrl.errors import GraftError
+from graftrl.learner import Learner
+from graftrl.module import RLModule
+from graftrl.part import Context, Part
+from graftrl.progress import ProgressDisplay
+from graftrl.registry import registry
+from graftrl.run_folder import History, RunFolder
+from graftrl.settings import Settings
+
+
+class Algorithm(Part):
+    """A subclass names its parts and their settings in `defaults`. Make one with `graftrl.make`."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {"collector": "graftrl/gym", "buffer": "graftrl/rollout"}
+
+    class Config(Part.Config):
+        steps: Count = 100_000
+        """The budget of env steps. Schedules run over it."""
+        seed: Annotated[int, Field(ge=0, lt=2**63)] = Field(default_factory=lambda: secrets.randbelow(2**31))
+        """Seeds the envs, acting, sampling and the initial weights. One is drawn and saved if not given."""
+        gamma: Annotated[float, Field(ge=0, le=1)] = 0.99
+        """The discount."""
+        device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+        """auto, cpu, cuda or cuda:N."""
+        accelerate: Literal["auto", "on", "off"] = "auto"
+        """Compile the update and the acting step: when the run is long enough to gain, always, or never."""
+        threads: Count | None = None
+        """Torch's threads while training; none means one for small networks, and all for large ones."""
+        iteration_steps: Count = 1
+        """An iteration repeats the loop until it holds at least this many steps."""
+        checkpoint_every: Count | None = 100_000
+        """Steps between checkpoints. There is also one at the start, at the end and on a signal."""
+        keep_checkpoints: Count = 3
+        """How many of the latest checkpoints to keep, beside the best."""
+        eval_every: Count | None = None
+        """Steps between evaluations, which choose the best checkpoint."""
+        eval_episodes: Count = 10
+        """Episodes in an evaluation."""
+        init_from: Path | None = None
+        """A run or checkpoint whose weights a new run starts from."""
+
+    config: Config
+    collector: Collector
+    module: RLModule
+    learner: Learner
+    buffer: Buffer[Any]
+
+    def __init__(self, settings: Settings, callbacks: Sequence[Any] = (), quiet: bool = False) -> None:
+        self.settings = settings
+        device = hardware.device(settings.configs["algorithm"].device)
+        self.configure(dict(settings.configs["algorithm"]), device)
+        self.accelerator = Accelerator(self.config.accelerate)
+        self.context = Context(self.config.gamma, device, np.random.SeedSequence(self.config.seed), self.accelerator)
+        self.callbacks = [*callbacks] if quiet else [*callbacks, ProgressDisplay()]
+        self.version = 0
+        """Iterations so far."""
+        self.changed: dict[str, Any] = {}
+        """Settings changed on resuming, which the next line of metrics records."""
+        self.log = History()
+        self.folder: RunFolder | None = None
+        self._copies: dict[Path, RunFolder] = {}
+        self._seconds = 0.0
+        self._best_steps: int | None = None
+        self._best_return: float | None = None
+        self._stopping = self._training = False
+        self._random = self.context.stream("learning")
+        try:
+            with self.context.stream("weights"), hardware.threads(1):
+                self.setup()
+        except BaseException:
+            self.close()
+            raise
+        self._threads = self.config.threads or hardware.best_threads(self.module)
+
+    def setup(self) -> None:
+        """Make the parts."""
+        self.collector = self.settings.build("collector", self.context)
+        self.module = self.settings.build("module", self.collector.spaces, self.context)
+        self.learner = self.settings.build("learner", self.module, self.context)
+        self.buffer = self.settings.build("buffer", self.context)
+
+    def step(self) -> None:
+        """The loop. Override this only if the order of work really differs."""
+        rollout = self.collector.collect(self.module)
+        self.buffer.add(self.prepare(self.learner, rollout), version=self.version)
+        self.learn(self.learner, self.buffer)
+
+    def prepare(self, learner: Learner, rollout: Batch) -> Batch:
+        """`learner.prepare`, in eval mode and without gradients."""
+        if type(learner).prepare is Learner.prepare:
+            return rollout
+        with torch.no_grad():
+            prepared = learner.eval().prepare(rollout)
+        self.accelerator.doubt()
+        if not isinstance(prepared, dict):
+            raise GraftError("`prepare` must return the rollout with its new columns: `rollout | {...}`.")
+        return prepared
+
+    def learn(self, learner: Learner, buffer: Buffer[Any]) -> None:
+        """Update on each batch that the buffer gives, unless an update says to stop."""
+        own_update = type(learner).update is not Learner.update
+        with contextlib.nullcontext() if own_update else self.accelerator.steady():
+            for batch in buffer.batches(version=self.version):
+                update = learner.update(batch)
+                buffer.feedback(batch, update)
+                if update.stop:
+                    break
+
+    @property
+    def steps(self) -> int:
+        return self.collector.steps
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """The metrics of each iteration so far."""
+        return self.log.read()
+
+    def parts(self) -> dict[str, Any]:
+        """What follows schedules and is saved, by name."""
+        return {
+            "module": self.module,
+            "learner": self.learner,
+            "buffer": self.buffer,
+            "collector": self.collector,
+        }
+
+    def metrics(self) -> dict[str, Any]:
+        """The parts' metrics for the iteration that has just ended."""
+        metrics = self.collector.metrics() | self.buffer.metrics() | self.learner.metrics()
+        return metrics | {name: value for part in self.parts().values() for name, value in part.scheduled().items()}
+
+    def train(self, until: int | None = None) -> Self:
+        """Train until the budget is spent, or to the first iteration's end past `until` steps."""
+        end = self.config.steps if until is None else until
+        self._stopping = self.accelerator.interrupted = False
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(hardware.threads(self._threads))
+            stack.enter_context(signals.deferred(self._interrupt))
+            if self.folder is not None:
+                stack.enter_context(self.folder.locked())
+                if self.folder.last is None or self.changed:
+                    self._checkpoint(self.folder)
+                self.folder.describe(self.settings.dump(), self.log)
+            self._training = True
+            stack.callback(setattr, self, "_training", False)
+            self._emit("graftrl_start")
+            stack.callback(self._emit, "graftrl_end")
+            while self.steps < end and not self._stopping:
+                due = self._iterate()
+                if self.folder is not None and (due or self._stopping or self.steps >= end):
+                    self._checkpoint(self.folder)
+        return self
+
+    def _iterate(self) -> bool:
+        """Run an iteration. Returns whether a checkpoint is due."""
+        began, before = time.perf_counter(), self.steps
+        for part in (self, *self.parts().values()):
+            part.advance(before, self.config.steps)
+        stock = type(self).step is Algorithm.step and type(self.learner).update is Learner.update
+        with self._random, self.accelerator.steady() if stock else contextlib.nullcontext():
+            self.step()
+            while self.steps - before < self.config.iteration_steps and self.steps < self.config.steps:
+                self.step()
+        self.version += 1
+        if self.accelerator.mode == "auto" and hardware.gains_from_capture(self.learner):
+            self.accelerator.review((self.config.steps - self.steps) / max(self.steps - before, 1))
+        self._seconds += time.perf_counter() - began
+
+        def passed(period: int | None) -> bool:
+            return period is not None and self.steps // period > before // period
+
+        metrics = {"steps": self.steps, "seconds": round(self._seconds, 3)} | self.metrics()
+        if passed(self.config.eval_every):
+            metrics["eval_return"] = self.evaluate().mean
+            if self._best_return is None or metrics["eval_return"] > self._best_return:
+                self._best_steps, self._best_return = self.steps, metrics["eval_return"]
+        if self.changed:
+            metrics["changed"], self.changed = self.changed, {}
+        line = self.log.append(metrics)
+        if self.folder is not None:
+            self.folder.log(line)
+        self._emit("graftrl_iteration", metrics=metrics)
+        return passed(self.config.checkpoint_every) or self._best_steps == self.steps
+
+    def stop(self) -> None:
+        """End `train` once this iteration is over."""
+        self._stopping = True
+
+    def _interrupt(self) -> None:
+        self._stopping = self.accelerator.interrupted = True
+
+    def _emit(self, event: str, **arguments: Any) -> None:
+        getattr(registry().manager.hook, event)(algorithm=self, **arguments)
+        for callback in self.callbacks:
+            if hasattr(callback, event):
+                getattr(callback, event)(self, *arguments.values())
+            elif event == "graftrl_iteration" and callable(callback):
+                callback(self, *arguments.values())
+
+    def evaluate(self, episodes: int | None = None, deterministic: bool = True) -> Evaluation:
+        """Play whole episodes on envs of their own. Nothing in the run changes."""
+        episodes = self.config.eval_episodes if episodes is None else episodes
+        with hardware.threads(self._threads):
+            return self.collector.evaluate(self.module, episodes, deterministic)
+
+    def save(self, path: str | Path | None = None) -> Path:
+        """Add a checkpoint to the run's folder, or to a new one at `path`. Returns the checkpoint's path."""
+        folder = self.folder
+        if path is not None and (folder is None or Path(path).expanduser().resolve() != folder.path):
+            place = Path(path).expanduser().resolve()
+            folder = self._copies.setdefault(place, RunFolder(place))
+        if folder is None:
+            raise GraftError("This run has no folder. Give `save` a path.")
+        with contextlib.nullcontext() if self._training and folder is self.folder else folder.locked():
+            if folder.last is not None:  # The metrics that a checkpoint counts must be there before it is.
+                folder.describe(self.settings.dump(), self.log)
+                return self._checkpoint(folder)
+            saved = self._checkpoint(folder)
+            folder.describe(self.settings.dump(), self.log)
+            return saved
+
+    def _checkpoint(self, folder: RunFolder) -> Path:
+        state = {"settings": self.settings.dump(), "spaces": self.module.spaces.dump()} | self.state_dict()
+        path = folder.save(state, self.steps, self.config.keep_checkpoints, self._best_steps)
+        self._emit("graftrl_checkpoint", path=path)
+        return path
+
+    def state_dict(self) -> dict[str, Any]:
+        run = {
+            "steps": self.steps,
+            "version": self.version,
+            "seconds": self._seconds,
+            "best_steps": self._best_steps,
+            "best_return": self._best_return,
+            "changed": self.changed,
+            "random": self._random.state_dict(),
+            "compiled": dict(self.accelerator.chosen),
+        }
+        return {"run": run} | {name: part.state_dict() for name, part in self.parts().items()}
+
+    def load_state_dict(self, state: Any) -> None:
+        run = state["run"]
+        self.version, self._seconds, self.changed = run["version"], run["seconds"], run["changed"]
+        self._best_steps, self._best_return = run["best_steps"], run["best_return"]
+        self._random.load_state_dict(run["random"])
+        self.accelerator.chosen = dict(run["compiled"])
+        for name, part in self.parts().items():
+            load_part(name, part, state[name])
+            part.advance(run["steps"], self.config.steps)
+        if self.collector.was_cut:
+            self.buffer.cut()
+
+    def close(self) -> None:
+        """Free the envs and their workers."""
+        if hasattr(self, "collector"):
+            self.collector.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def load_part(name: str, part: Any, state: Any) -> None:
+    """Load a part's state, or say what does not fit."""
+    try:
+        part.load_state_dict(state)
+    except (RuntimeError, ValueError) as error:
+        if not isinstance(part, torch.nn.Module):
+            raise
+        details = [line.strip() for line in str(error).splitlines()]
+        raise GraftError(f"The checkpoint does not fit this {name}: {details[min(1, len(details) - 1)]}") from None

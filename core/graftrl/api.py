@@ -1,0 +1,163 @@
+"""The functions that users call: start a run, or open a saved one."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graftrl import config_file, hardware, references, run_folder
+from graftrl.algorithm import Algorithm, load_part
+from graftrl.checkpoint import Checkpoint
+from graftrl.collector import Evaluation
+from graftrl.module import RLModule
+from graftrl.part import Context
+from graftrl.registry import registry
+from graftrl.run_folder import RunFolder, open_checkpoint
+from graftrl.settings import Settings, flatten, resolve
+from graftrl.spaces import Spaces
+
+
+def make(
+    algorithm: str | type[Algorithm] | None = None,
+    env: Any = None,
+    *,
+    out: str | Path | None = None,
+    config: str | Path | None = None,
+    callbacks: Sequence[Any] = (),
+    quiet: bool = False,
+    **settings: Any,
+) -> Algorithm:
+    """A new run, ready to `train`.
+
+    `settings` are the algorithm's and its parts', over those in the TOML file `config`; `module`, `learner`,
+    `buffer` and `collector` choose the parts. With `out`, the run keeps a folder there. A callback is a
+    function of `(algorithm, metrics)`, or an object with methods named as the event hooks are.
+    """
+    given = {} if config is None else flatten(config_file.read(_path(config)))
+    named = {name: value for name, value in (("algorithm", algorithm), ("env", env)) if value is not None}
+    for name, value in flatten(named | settings).items():
+        given.pop(name, None)  # Of two names for one setting, the later wins.
+        given[name] = value
+    registry().manager.hook.graftrl_configure(settings=given)
+    resolved = resolve(given)
+    folder = _new_folder(out)
+    with _closed_on_error(resolved, callbacks, quiet) as made:
+        made.folder = folder
+        if made.config.init_from is not None:
+            load_part("module", made.module, open_checkpoint(_path(made.config.init_from))["module"])
+    return made
+
+
+def load(
+    path: str | Path,
+    checkpoint: str = "last",
+    *,
+    trust: bool = False,
+    out: str | Path | None = None,
+    callbacks: Sequence[Any] = (),
+    quiet: bool = False,
+    **settings: Any,
+) -> Algorithm:
+    """A saved run, ready to go on where it stopped, with any `settings` changed.
+
+    Code that no plugin registers must be given again, as to `make`, or be allowed with `trust=True`.
+    From a run's last checkpoint, training goes on in its folder; from any other, only in `out`.
+    """
+    saved = open_checkpoint(_path(path), checkpoint)
+    before = saved["settings"]
+    with _trusted(trust, settings, "load", path):
+        resolved = resolve(settings, before)
+    run, folder = saved.path.parent.parent, _new_folder(out)
+    in_run = run_folder.checkpoints(run)
+    if folder is None and in_run[-1:] == [saved.path]:
+        folder = RunFolder(run, last=saved.path.name)
+    with _closed_on_error(resolved, callbacks, quiet) as made:
+        Spaces.parse(saved["spaces"]).check_same(made.module.spaces)
+        made.load_state_dict(saved)
+        made.folder = folder
+        made.changed |= {name: now for name, now in resolved.dump().items() if now != before.get(name, now)}
+        if saved.path in in_run:
+            made.log.restore(run / run_folder.METRICS, made.version)
+    return made
+
+
+def load_policy(path: str | Path, checkpoint: str = "last", *, trust: bool = False, **settings: Any) -> Any:
+    """A saved run's `Policy`. It needs neither the env nor the learner."""
+    saved = open_checkpoint(_path(path), checkpoint)
+    context = Context(device=hardware.device(settings.pop("device", "cpu")))
+    with _trusted(trust, settings, "load_policy", path):
+        resolved = resolve(settings, saved["settings"], kinds=["module"])
+    module = _load_module(saved, resolved, context)
+    return registry().find("policy", module.spaces.policy).load()(module)
+
+
+def evaluate(
+    path: str | Path,
+    checkpoint: str = "last",
+    *,
+    episodes: int = 10,
+    deterministic: bool = True,
+    seed: int | None = None,
+    trust: bool = False,
+    **settings: Any,
+) -> Evaluation:
+    """Evaluate a saved run, as `Algorithm.evaluate` would have. It needs no learner."""
+    saved = open_checkpoint(_path(path), checkpoint)
+    before = saved["settings"]
+    device = hardware.device(settings.pop("device", "cpu"))
+    context = Context(before["gamma"], device, np.random.SeedSequence(before["seed"] if seed is None else seed))
+    if "env" in settings:
+        before.pop("collector.eval_env", None)  # The env that is asked for is the one to evaluate on.
+    with _trusted(trust, settings, "evaluate", path):
+        resolved = resolve(settings, before, kinds=["collector", "module"])
+    module = _load_module(saved, resolved, context)
+    with contextlib.closing(resolved.build("collector", context)) as collector:  # noqa: SIM117
+        with hardware.threads(hardware.best_threads(module)):
+            evaluation: Evaluation = collector.evaluate(module, episodes, deterministic)
+    return evaluation
+
+
+def _path(path: str | Path) -> Path:
+    return Path(path).expanduser().resolve()
+
+
+def _new_folder(out: str | Path | None) -> RunFolder | None:
+    if out is None:
+        return None
+    folder = RunFolder(_path(out))
+    folder.check_ours()
+    return folder
+
+
+def _load_module(saved: Checkpoint, resolved: Settings, context: Context) -> RLModule:
+    with context.stream("weights"):
+        module: RLModule = resolved.build("module", Spaces.parse(saved["spaces"]), context)
+    load_part("module", module, saved["module"])
+    module.advance(saved["run"]["steps"], saved["settings"]["steps"])
+    return module
+
+
+@contextlib.contextmanager
+def _closed_on_error(resolved: Settings, callbacks: Sequence[Any], quiet: bool) -> Iterator[Algorithm]:
+    with contextlib.ExitStack() as stack:
+        yield stack.enter_context(resolved.classes["algorithm"](resolved, callbacks, quiet))
+        stack.pop_all()
+
+
+@contextlib.contextmanager
+def _trusted(trust: bool, given: dict[str, Any], function: str, path: str | Path) -> Iterator[None]:
+    """Allow what the caller has written, and what the checkpoint names only under `trust`."""
+    try:
+        with references.only(None if trust else _texts(given)):
+            yield
+    except references.UntrustedError as error:
+        call = f"graftrl.{function}({str(path)!r}, trust=True)"
+        raise references.UntrustedError(f"{error}\nGive it again or, if you trust the checkpoint: {call}") from None
+
+
+def _texts(value: Any) -> set[str]:
+    if isinstance(value, dict | list | tuple):
+        return set().union(*map(_texts, value.values() if isinstance(value, dict) else value))
+    return {value, *(item.strip() for item in value.strip("[]()").split(","))} if isinstance(value, str) else set()

@@ -1,0 +1,1 @@
+"""Runs functions of tensors compiled, without ever changing what they compute."""

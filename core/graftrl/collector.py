@@ -1,0 +1,77 @@
+"""`Collector`: where experience comes from."""
+
+import abc
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+from graftrl.batch import Batch
+from graftrl.module import RLModule
+from graftrl.part import Context, Part
+from graftrl.spaces import Spaces
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The return and length of each episode, in the env's units."""
+
+    returns: list[float]
+    lengths: list[int]
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.returns)
+
+    @property
+    def std(self) -> float:
+        return statistics.pstdev(self.returns)
+
+    def summary(self) -> dict[str, Any]:
+        """What `graftrl eval --json` prints."""
+        return {"mean": self.mean, "std": self.std, "episodes": len(self.returns)} | vars(self)
+
+    def __str__(self) -> str:
+        return (
+            f"Mean return {self.mean:,.2f} ± {self.std:,.2f} over {len(self.returns)} episodes "
+            f"(mean length {statistics.fmean(self.lengths):,.1f})"
+        )
+
+
+class Collector(Part, abc.ABC):
+    """Produces rollouts. `steps` counts what it has produced, and is what the run's budget is spent in."""
+
+    def __init__(self, context: Context | None = None, /, **settings: Any) -> None:
+        self.context = context or Context()
+        self.configure(settings, self.context.device)
+        self.steps = 0
+        self.was_cut = False
+        """Whether `load_state_dict` had to abandon the episodes in progress."""
+        self.setup()
+
+    def setup(self) -> None:
+        """Prepare what is cheap. Leave envs until they are needed, since evaluation alone needs no others."""
+
+    @property
+    @abc.abstractmethod
+    def spaces(self) -> Spaces:
+        """What the module is built for."""
+
+    @abc.abstractmethod
+    def collect(self, module: RLModule) -> Batch:
+        """The next `[T, N]` rollout."""
+
+    @abc.abstractmethod
+    def evaluate(self, module: RLModule, episodes: int, deterministic: bool = True) -> Evaluation:
+        """Score the module without changing any state of the run."""
+
+    def metrics(self) -> dict[str, Any]:
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps = state["steps"]
+
+    def close(self) -> None:
+        """Free envs and workers."""

@@ -1,0 +1,204 @@
+"""A vector env as a stream of true transitions, whatever its autoreset mode."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+from graftrl import spaces, tree
+from graftrl.errors import GraftError
+from graftrl.gym.making import AnyVectorEnv
+from graftrl.gym.tracked import Tracked
+from graftrl.gym.workers import Workers
+from graftrl.spaces import MASK
+
+
+class EnvStream:
+    """`now` is what the policy sees: `obs`, and `action_mask` if there is one. `step` gives the rest of a row."""
+
+    def __init__(self, env: AnyVectorEnv, seeds: Sequence[int], info_columns: Sequence[str] = ()) -> None:
+        self.env = env
+        self.count = env.num_envs
+        self.tracked = isinstance(env, Workers) or isinstance(getattr(env, "envs", [None])[0], Tracked)
+        if "autoreset_mode" not in env.metadata:
+            raise GraftError("The vector env must say how it resets, in metadata['autoreset_mode'].")
+        self._mode = AutoresetMode(env.metadata["autoreset_mode"])
+        self._info_columns = info_columns
+        self._leaves = spaces.nest(env.single_observation_space, "observation")
+        self._layout = spaces.MaskLayout(env.single_action_space)
+        self._mask_in_obs = isinstance(self._leaves, dict) and MASK in self._leaves
+        self._mask_method = None if self.tracked else _mask_method(env)
+        self._masked: bool | None = None
+        self._everyone = np.ones(self.count, bool)
+        self._episodes_left: np.ndarray | None = None
+        self.finished: list[tuple[float, int]] = []
+        """The return and length of each episode that has ended, until someone clears the list."""
+        self.reset(seeds)
+        self.spaces = spaces.Spaces(env.single_observation_space, env.single_action_space, bool(self._masked))
+
+    def reset(self, seeds: Sequence[int] | None = None) -> None:
+        one_each = isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        obs, info = self.env.reset(seed=seeds if seeds is None or one_each else seeds[0])  # type: ignore[arg-type]
+        if self._masked is None:
+            self._masked = self._mask_in_obs or MASK in info or self._mask_method is not None
+        self.now = self._view(obs, info, needed=self._everyone)
+        self.returns, self.lengths = np.zeros(self.count), np.zeros(self.count, np.int64)
+        self._live = self._everyone
+        self._fresh = True
+
+    def share_out(self, episodes: int) -> None:
+        """Give each env its share of whole episodes. Taking the first to end would favour short ones."""
+        if not self.tracked and not self._fresh:
+            self.reset()
+        self._episodes_left = (episodes + np.arange(self.count)[::-1]) // self.count
+        self._live = self._episodes_left > 0
+        if self.tracked:
+            self.env.set_attr("episodes_left", self._episodes_left.tolist())  # type: ignore[attr-defined]
+
+    @property
+    def spent(self) -> bool:
+        return self._episodes_left is not None and not np.count_nonzero(self._episodes_left)
+
+    def step(self, actions: Any) -> dict[str, Any]:
+        obs, reward, terminated, truncated, info = self.env.step(actions)
+        valid = self._live
+        row = {
+            "reward": np.array(reward, np.float64),
+            "terminated": np.array(terminated, bool),
+            "truncated": np.array(truncated, bool),
+            "valid": valid,
+        }
+        done = row["terminated"] | row["truncated"]
+        ended = done.nonzero()[0]
+        self._fresh = False
+        self.returns += row["reward"] if valid is self._everyone else np.where(valid, row["reward"], 0)
+        self.lengths += valid
+        for name in self._info_columns:
+            row[name] = self._info_column(name, info, valid, ended)
+        after = self.now = self._view(obs, info, needed=~done if self._masked else done)
+        self._live = self._everyone if self._episodes_left is None else self._episodes_left > 0
+        if len(ended):
+            after = self._end_episodes(done, info, valid)
+        row["next_obs"] = after["obs"]
+        if self._masked:
+            row["next_" + MASK] = after[MASK]
+        return row
+
+    def _end_episodes(self, done: np.ndarray, info: dict[str, Any], valid: np.ndarray) -> dict[str, Any]:
+        """Part the last view of the episodes that ended, which is returned, from the first of the next."""
+        after = tree.map(np.copy, self.now)
+        for i in (done & valid).nonzero()[0]:
+            self.finished.append((float(self.returns[i]), int(self.lengths[i])))
+            self.returns[i] = self.lengths[i] = 0
+        if self._episodes_left is not None:
+            self._episodes_left -= done & valid
+            self._live = self._episodes_left > 0
+        if self._mode is AutoresetMode.SAME_STEP:
+            for i in done.nonzero()[0]:
+                final = info["final_obs"][i]
+                tree.map(lambda rows, value, i=i: rows.__setitem__(i, value), after["obs"], final)
+                if self._masked:
+                    mask = final[MASK] if self._mask_in_obs else _of_env(info.get("final_info", {}), MASK, i)
+                    after[MASK][i] = True if mask is None else self._layout.flatten(mask)
+        elif self._mode is AutoresetMode.DISABLED:
+            first = self._view(*self.env.reset(options={"reset_mask": done.copy()}), needed=done)
+            tree.map(lambda rows, new: rows.__setitem__(done, new[done]), self.now, first)
+        else:
+            self._live = self._live & ~done  # Their next step is the reset, which is no transition.
+            if self._masked:
+                self.now[MASK][done] = True
+        return after  # type: ignore[no-any-return]
+
+    def _view(self, obs: Any, info: dict[str, Any], needed: np.ndarray) -> dict[str, Any]:
+        view = {"obs": spaces.to_arrays(self._leaves, obs)}
+        if not self._masked:
+            if MASK in info:
+                raise GraftError("The env's info has an action_mask now, but had none at reset.")
+            return view
+        if self._mask_in_obs:
+            info = {MASK: obs[MASK]}
+        elif MASK not in info and self._mask_method is not None:
+            info = {MASK: np.array([self._layout.flatten(mask) for mask in self._mask_method()])}
+        masks = info.get(MASK)
+        given = info.get("_" + MASK, self._everyone) if masks is not None else ~self._everyone
+        if (missing := needed & ~given).any():
+            raise GraftError(f"Env {missing.argmax()} gave no action_mask in its info, as it did at first.")
+        if isinstance(masks, np.ndarray) and masks.dtype != object and masks[0].size == self._layout.size:
+            view[MASK] = masks.reshape(self.count, -1).astype(bool)
+        else:
+            view[MASK] = np.ones((self.count, self._layout.size), bool)
+            for i in given.nonzero()[0]:
+                view[MASK][i] = self._layout.flatten(_of_env(info, MASK, i))
+        view[MASK][~given] = True
+        return view
+
+    def _info_column(self, name: str, info: dict[str, Any], valid: np.ndarray, ended: np.ndarray) -> np.ndarray:
+        final = set(ended) if self._mode is AutoresetMode.SAME_STEP else ()
+        values = [_of_env(info.get("final_info", {}) if i in final else info, name, i) for i in range(self.count)]
+        for i in valid.nonzero()[0]:
+            if values[i] is None:
+                raise GraftError(f"info_columns: env {i} gave no {name!r} in the info of a step.")
+        filler = next((value for value in values if value is not None), None)
+        return np.array([filler if value is None else value for value in values], np.float32)
+
+    def check(self, steps: int) -> None:
+        """Refuse to act on a non-finite observation, or under a mask that allows nothing."""
+        check_finite("observation", self.now["obs"], self._live, steps)
+        if self._masked and (stuck := self._layout.dead_ends(self.now[MASK]) & self._live).any():
+            raise GraftError(
+                f"The action mask of env {stuck.argmax()} allows no action at step {steps:,}, "
+                "though its episode has not ended."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        histories = list(self.env.call("history")) if self.tracked else []  # type: ignore[attr-defined]
+        return {
+            "histories": histories,
+            "now": self.now,
+            "returns": self.returns.copy(),
+            "lengths": self.lengths.copy(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> bool:
+        """Bring the envs back by replaying their episodes. Returns whether each arrived where it had been."""
+        if not self.tracked or len(state["histories"]) != self.count:
+            return False
+        self.env.set_attr("history_to_replay", state["histories"])  # type: ignore[attr-defined]
+        reached = self.env.call("replay")  # type: ignore[attr-defined]
+        if any(obs is None for obs in reached):
+            return False
+        obs = tree.gather(np.stack, [spaces.to_arrays(self._leaves, obs) for obs in reached])
+        if not all(tree.leaves(tree.map(np.array_equal, obs, state["now"]["obs"]))):
+            return False
+        self.now, self.returns, self.lengths = state["now"], state["returns"], state["lengths"]
+        return True
+
+
+def check_finite(what: str, values: Any, valid: np.ndarray, steps: int) -> None:
+    """`valid` is `[N]` or `[T, N]`, and `steps` is the number of steps taken before its first row."""
+    for leaf in tree.leaves(values):
+        if leaf.dtype.kind == "f" and np.count_nonzero(finite := np.isfinite(leaf)) < leaf.size:
+            bad = (~finite.reshape(*valid.shape, -1).all(-1) & valid).ravel()
+            if bad.any():
+                row = int(bad.argmax())
+                raise GraftError(
+                    f"Env {row % valid.shape[-1]} gave a NaN or infinite {what} at step "
+                    f"{steps + int(valid.ravel()[:row].sum()) + 1:,} of the run. Nothing has been trained on it."
+                )
+
+
+def _of_env(info: dict[str, Any], name: str, i: int) -> Any:
+    """One env's entry of a vector env's info, or None."""
+    if name not in info or ("_" + name in info and not info["_" + name][i]):
+        return None
+    return tree.map(lambda rows: rows[i], info[name])
+
+
+def _mask_method(env: Any) -> Any:
+    if hasattr(env, "action_masks"):
+        return env.action_masks
+    inner = env.unwrapped
+    if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
+        return (lambda: inner.call("action_masks")) if all(inner.call("has_wrapper_attr", "action_masks")) else None
+    return getattr(inner, "action_masks", None)

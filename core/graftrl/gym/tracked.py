@@ -1,0 +1,81 @@
+"""The wrapper around each env that graftrl makes. Workers import this, so it imports no torch."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from graftrl import spaces, tree
+from graftrl.spaces import MASK
+
+MAX_EPISODE_STEPS = 100_000
+"""The longest episode that is replayed on resuming, evaluated, or collected whole."""
+
+
+class Tracked(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Records how to get back to the present step, and passes on only the `info` that is wanted.
+
+    With `episodes_left` at 0 it stands still, so that an env which has done its share costs nothing.
+    """
+
+    def __init__(self, env: gymnasium.Env[Any, Any], info_columns: Sequence[str] = ()) -> None:
+        super().__init__(env)
+        self.episodes_left = -1
+        self.history_to_replay: dict[str, Any] | None = None
+        self._info_columns = info_columns
+        self._layout = spaces.MaskLayout(env.action_space)
+        self._masks = env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
+        self._start: dict[str, Any] = {}
+        self._actions: list[Any] = []
+        self._first: tuple[Any, dict[str, Any]] = None, {}
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        generator = None if seed is not None else self.np_random.bit_generator.state
+        self._start, self._actions = {"seed": seed, "generator": generator}, []
+        obs, info = self.env.reset(seed=seed, options=options)
+        self._first = obs, self._wanted(info)
+        return self._first
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        if self.episodes_left == 0:
+            return self._first[0], 0.0, False, False, self._first[1]
+        if len(self._actions) <= MAX_EPISODE_STEPS:
+            self._actions.append(action if isinstance(action, np.generic) else tree.map(np.copy, action))
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if terminated or truncated:
+            self.episodes_left -= 1
+            obs = copy.deepcopy(obs)  # The reset that follows may write into the same array.
+        return obs, reward, terminated, truncated, self._wanted(info)
+
+    def _wanted(self, info: dict[str, Any]) -> dict[str, Any]:
+        # A vector env merges each key of each env's info at each step, which can cost more than the env.
+        wanted: dict[str, Any] = {}
+        for name in self._info_columns:
+            if name in info:
+                wanted[name] = np.asarray(info[name], np.float32)
+        if MASK in info or self._masks is not None:
+            wanted[MASK] = self._layout.flatten(info[MASK] if MASK in info else self._masks())  # type: ignore[misc]
+        return wanted
+
+    def history(self) -> dict[str, Any] | None:
+        """The random state before the last reset, and the actions since. None if they are too many."""
+        if len(self._actions) > MAX_EPISODE_STEPS:
+            return None
+        actions = tree.gather(np.array, self._actions) if self._actions else None
+        return self._start | {"steps": len(self._actions), "actions": actions}
+
+    def replay(self) -> Any:
+        """Follow `history_to_replay`. Returns the observation that it leads to, or None if it leads nowhere."""
+        history, self.history_to_replay, self.episodes_left = self.history_to_replay, None, -1
+        if history is None:
+            return None
+        if history["generator"] is not None:
+            self.np_random.bit_generator.state = history["generator"]
+        obs, _ = self.reset(seed=history["seed"])
+        for t in range(history["steps"]):
+            obs, _, terminated, truncated, _ = self.step(tree.map(lambda a, t=t: a[t], history["actions"]))
+            if terminated or truncated:
+                return None
+        return obs

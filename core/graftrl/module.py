@@ -1,0 +1,172 @@
+"""`RLModule`: the networks, as a function from a batch to named outputs."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import BeforeValidator
+from torch import Tensor, nn
+
+from graftrl import observations, tree
+from graftrl.actions import Actions
+from graftrl.batch import Batch
+from graftrl.config import Listed
+from graftrl.errors import GraftError
+from graftrl.normalize import Normalizer
+from graftrl.part import Context, Part
+from graftrl.spaces import MASK, Spaces
+
+
+class Outputs(Mapping[str, Any]):
+    """A module's outputs, where one given as a `lambda` is computed when first read.
+
+    So acting does not pay for the value head, nor a target for the policy's.
+    """
+
+    def __init__(self, **outputs: Any) -> None:
+        self._outputs = outputs
+        self._grad = torch.is_grad_enabled()
+
+    def __getitem__(self, name: str) -> Any:
+        output = self._outputs[name]
+        if isinstance(output, FunctionType):
+            with torch.set_grad_enabled(self._grad):
+                output = self._outputs[name] = output()
+        return output
+
+    def __setitem__(self, name: str, output: Any) -> None:
+        self._outputs[name] = output
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._outputs
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._outputs)
+
+    def __len__(self) -> int:
+        return len(self._outputs)
+
+    def __or__(self, more: dict[str, Any]) -> "Outputs":
+        return Outputs(**(self._outputs | more))
+
+
+def _normalize_choice(written: Any) -> Any:
+    return {"true": "both", "false": "none"}.get(str(written).lower(), written)
+
+
+class RLModule(nn.Module, Part):
+    """Make layers in `setup`, and return named outputs from `forward`: `dist` to act, and any others."""
+
+    class Config(Part.Config):
+        normalize: Annotated[Literal["obs", "reward", "both", "none"], BeforeValidator(_normalize_choice)] = "none"
+        """What to normalise by running statistics: obs, reward, both (or true), or none (or false)."""
+        critic_only: Annotated[tuple[str, ...], Listed] = ()
+        """Keys of a Dict observation that the critic sees and the actor does not."""
+
+    config: Config
+
+    def __init__(self, spaces: Spaces, context: Context | None = None, /, **settings: Any) -> None:
+        super().__init__()
+        self.device = (context or Context()).device
+        self.configure(settings, self.device)
+        self.spaces = spaces
+        normalize = self.config.normalize
+        self.observations = observations.Observations(
+            spaces.observation, normalize in ("obs", "both"), self.config.critic_only
+        )
+        self.actions = Actions(spaces.action)
+        self.reward_normalizer = Normalizer(centre=False) if normalize in ("reward", "both") else None
+        self.obs_size = observations.size(self.observations.actor)
+        self.critic_obs_size = self.obs_size + observations.size(self.observations.critic_only)
+        self.dist_size = self.actions.size
+        self.setup()
+        self.to(self.device)
+
+    def setup(self) -> None:
+        """Make the layers."""
+
+    def forward(self, batch: Batch) -> Mapping[str, Any]:
+        raise GraftError(f"{type(self).__name__} needs a `forward` method.")
+
+    def initial_state(self) -> Any:
+        """A recurrent module's state at the start of an episode, for one env: a tensor or a nest of them."""
+        return None
+
+    def flat_obs(self, batch: Batch, critic: bool = False) -> Tensor:
+        """`[..., obs_size]` normalised floats, or `[..., critic_obs_size]` with the critic's keys."""
+        seen = self.observations
+        return observations.join(seen.actor + seen.critic_only if critic else seen.actor, batch["obs"])
+
+    def distribution(self, outputs: Tensor, batch: Batch) -> Any:
+        """The action distribution for `[..., dist_size]` outputs, under the batch's mask."""
+        return self.actions.distribution(outputs, batch.get(MASK))
+
+    def unroll(
+        self, cell: Callable[[Tensor, Any], tuple[Tensor, Any]], inputs: Tensor, batch: Batch
+    ) -> tuple[Tensor, Any]:
+        """Run `cell(inputs, state) -> (outputs, state)`: once on `[B]` rows, along time on `[T, B]`.
+
+        After an episode's end or padding, the state is the one stored with the row, so none crosses over.
+        """
+        if self.observations.rank(batch["obs"]) == 1:
+            return cell(inputs, batch["state"])
+        follows = batch["valid"] & ~(batch["terminated"] | batch["truncated"])
+        outputs: list[Tensor] = []
+        state = None
+        for t, step_inputs in enumerate(inputs.unbind()):
+            stored = tree.map(lambda column, t=t: column[t], batch["state"])
+            state = tree.map(functools.partial(_choose, follows[t - 1]), state, stored) if t else stored
+            output, state = cell(step_inputs, state)
+            outputs.append(output)
+        return torch.stack(outputs), state
+
+    def act(self, batch: Batch, deterministic: bool = False) -> Batch:
+        """The columns that acting adds to a row. An output called `columns` holds the module's own."""
+        outputs = self(batch)
+        if not isinstance(outputs, Outputs | dict) or "dist" not in outputs:
+            raise GraftError(f'{type(self).__name__}.forward must return a dict with a "dist" to act from.')
+        dist = outputs["dist"]
+        columns = {"action": dist.mode if deterministic else dist.sample()}
+        if not deterministic:
+            columns["log_prob"] = dist.log_prob(columns["action"])
+        if "state" in batch:
+            columns["next_state"] = outputs["state"]
+        return columns | outputs["columns"] if "columns" in outputs else columns
+
+
+def _choose(rows: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    return torch.where(rows.view(-1, *[1] * (chosen.dim() - 1)), chosen, other)
+
+
+class MultiRLModule(RLModule):
+    """Several modules by name, which may share layers. Its batch and its outputs hold one for each name."""
+
+    def __init__(self, spaces: Spaces, context: Context | None = None, /, **settings: Any) -> None:
+        nn.Module.__init__(self)
+        self.device = (context or Context()).device
+        self.configure(settings, self.device)
+        self.spaces = spaces
+        self.members = nn.ModuleDict()
+        self.setup()
+        self.to(self.device)
+
+    def setup(self) -> None:
+        """Put the modules into `self.members`."""
+
+    def __getitem__(self, name: str) -> RLModule:
+        member = self.members[name]
+        assert isinstance(member, RLModule)
+        return member
+
+    def forward(self, batch: Batch) -> Mapping[str, Any]:
+        return {name: self[name](rows) for name, rows in batch.items()}
+
+    def act(self, batch: Batch, deterministic: bool = False) -> Batch:
+        return {name: self[name].act(rows, deterministic) for name, rows in batch.items()}
+
+    def advance(self, step: int, steps: int) -> None:
+        super().advance(step, steps)
+        for name in self.members:
+            self[name].advance(step, steps)

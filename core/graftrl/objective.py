@@ -1,0 +1,148 @@
+"""An objective is a loss with its optimiser. This file takes its gradient steps and sums its metrics."""
+
+import collections
+import contextlib
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from graftrl import tree
+from graftrl.batch import Batch, Rows, gathered
+from graftrl.broadcasting import BroadcastCheck
+from graftrl.capture.accelerator import Accelerator
+from graftrl.descent import Descent
+from graftrl.errors import GraftError, notify
+from graftrl.loss import Loss
+
+
+@dataclass(frozen=True)
+class Objective:
+    """`optimizer` descends `loss` at every `every`th update. `name` is put before its metrics' names."""
+
+    loss: Callable[[Batch], Tensor | Loss]
+    optimizer: Optimizer
+    name: str = ""
+    every: int = 1
+
+
+class Stepper:
+    """Runs one objective, captured where it can be."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        max_grad_norm: float | None,
+        accelerator: Accelerator,
+        enter: Callable[[], None],
+    ) -> None:
+        self.objective = objective
+        self._descent = Descent(objective.optimizer, max_grad_norm)
+        self._enter = enter
+        self._name = f"the {objective.name} update" if objective.name else "the update"
+        self._captured = accelerator.capture(self._name, self._evaluate, enter, self._descent)
+        self._held: Any = None
+        self._reports: dict[tuple[str, ...], Tensor] = {}
+
+    def step(self, batch: Any) -> dict[str, Any]:
+        # The first step is eager: it checks the loss's shapes, and gives the optimiser its state.
+        if not self._descent.stepped:
+            return self.step_in_pieces([gathered(batch)])
+        return self._record(self._captured(self._hold(batch)))
+
+    def step_in_pieces(self, pieces: Sequence[Batch]) -> dict[str, Any]:
+        """One eager step on the gradients of all `pieces` of a batch, taken one at a time."""
+        self._enter()
+        self._descent.clear()
+        whole = torch.stack([piece["weight"].sum() for piece in pieces]).sum() if len(pieces) > 1 else None
+        results = []
+        for piece in pieces:
+            with (
+                torch.enable_grad(),
+                contextlib.nullcontext() if self._descent.stepped else BroadcastCheck(piece),
+            ):
+                results.append(self._evaluate(piece, whole))
+            trained = [p for group in self.objective.optimizer.param_groups for p in group["params"]]
+            if not results[-1]["loss"].requires_grad and any(p.requires_grad for p in trained):
+                raise GraftError("The loss does not depend on any parameter. Call the module inside `loss`.")
+            self._descent.backward(results[-1]["loss"])
+        joins = {
+            "priority": lambda parts: torch.cat(parts, -1),
+            "stop": lambda parts: torch.stack(parts).any(),
+        }
+        reduced = {
+            name: tree.gather(joins.get(name, _added), [result[name] for result in results]) for name in results[0]
+        }
+        return self._record(self._descent.step(reduced))
+
+    def _evaluate(self, batch: Any, whole: Tensor | None = None) -> dict[str, Any]:
+        batch = gathered(batch)
+        loss = self.objective.loss(batch)
+        return (loss if isinstance(loss, Loss) else Loss(loss)).reduce(batch.get("weight"), whole)
+
+    def _hold(self, batch: Any) -> Any:
+        """The same `Rows` object as last time, refilled, so that a capture can run again unchecked."""
+        if not isinstance(batch, Rows) or not self._captured.compiled:
+            return batch
+        drawn = {name: value for name, value in vars(batch).items() if name != "storage"}
+        held = vars(self._held) if type(self._held) is type(batch) else {}
+        if held.get("storage") is batch.storage and all(_alike(held.get(n), v) for n, v in drawn.items()):
+            for name, value in drawn.items():
+                if isinstance(value, Tensor):
+                    held[name].copy_(value)
+        else:
+            self._held = copy.copy(batch)
+            vars(self._held).update({n: v.clone() for n, v in drawn.items() if isinstance(v, Tensor)})
+        return self._held
+
+    def _record(self, outcome: dict[str, Any]) -> dict[str, Any]:
+        for names, report in outcome["report"].items():
+            if names in self._reports:
+                self._reports[names].add_(report)
+            else:
+                self._reports[names] = report.double()
+        return outcome
+
+    def metrics(self) -> dict[str, float]:
+        """Weighted means over the steps since the last call."""
+        sums: dict[str, float] = collections.defaultdict(float)
+        weights: dict[str, float] = collections.defaultdict(float)
+        skipped = 0
+        for names, report in self._reports.items():
+            numbers = report.tolist()
+            skipped += int(numbers[-1])
+            for i, name in enumerate(names):
+                sums[name] += numbers[2 * i]
+                weights[name] += numbers[2 * i + 1]
+        self._reports.clear()
+        means = {name: sums[name] / weight for name, weight in weights.items() if weight}
+        if skipped:
+            notify(f"{self._name} was skipped {skipped} times, because its gradient was NaN or infinite.")
+            means["skipped_updates"] = skipped
+        prefix = f"{self.objective.name}_" if self.objective.name else ""
+        return {prefix + name: value for name, value in means.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        # The groups' rates and other settings come from the run's settings, which a resume may change.
+        return {"stepped": self._descent.stepped, "optimizer": self.objective.optimizer.state_dict()["state"]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._descent.stepped = state["stepped"]
+        optimizer = self.objective.optimizer
+        groups = optimizer.param_groups
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": copy.deepcopy(state["optimizer"])})
+        optimizer.param_groups = groups  # Loading copies them, which would part the rates from their schedules.
+
+
+def _added(parts: list[Tensor]) -> Tensor:
+    return torch.stack(parts).sum(0)
+
+
+def _alike(held: Any, drawn: Any) -> bool:
+    if isinstance(drawn, Tensor):
+        return isinstance(held, Tensor) and held.shape == drawn.shape and held.dtype == drawn.dtype
+    return held is drawn

@@ -1,0 +1,12 @@
+"""The core's own parts, registered as anyone's are."""
+
+import graftrl
+
+
+@graftrl.hookimpl
+def graftrl_parts() -> dict[str, dict[str, str]]:
+    return {
+        "collector": {"gym": "graftrl:GymCollector"},
+        "buffer": {"rollout": "graftrl:RolloutBuffer"},
+        "policy": {"gym": "graftrl:Policy"},
+    }

@@ -1,0 +1,115 @@
+"""A trained module as a function from the env's observations to the env's actions."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Discrete
+
+from graftrl import spaces, tree
+from graftrl.batch import Batch
+from graftrl.errors import GraftError
+from graftrl.module import RLModule
+from graftrl.spaces import MASK
+
+
+class Policy:
+    """Needs no env and holds no state of its own, so threads can share it."""
+
+    def __init__(self, module: RLModule) -> None:
+        self.module = module.eval()
+        self._nest = spaces.nest(module.spaces.observation)
+        self._leaves = tree.items(self._nest)
+        self._layout = spaces.MaskLayout(module.spaces.action)
+        self._unseen = [(key,) for key in (*module.config.critic_only, MASK)]
+        self.recurrent = module.initial_state() is not None
+
+    def act(self, obs: Any, mask: Any = None, state: Any = None, deterministic: bool = True) -> Any:
+        """The action for one observation, or the actions for a batch, given as arrays or lists.
+
+        A recurrent policy returns `(action, state)`. Pass that state to the next call, and None when an
+        episode begins.
+        """
+        if isinstance(self._nest, dict) and isinstance(obs, list) and obs:
+            obs = tree.gather(list, obs)
+        if mask is None and isinstance(obs, dict):
+            mask = obs.get(MASK)
+        arrays, rows = self._observations(obs)
+        batch: Batch = {"obs": arrays}
+        if mask is not None or self.module.spaces.masked:
+            batch[MASK] = self._masks(mask, rows)
+        if self.recurrent:
+            batch["state"] = self._states(state, rows)
+        elif state is not None:
+            raise GraftError("This policy is not recurrent, so it takes no state.")
+
+        device = self.module.device
+        with torch.inference_mode():
+            columns = self.module.act(tree.map(lambda a: torch.from_numpy(a).to(device), batch), deterministic)
+            outputs = self.module.actions.to_env(columns["action"]), columns.get("next_state", ())
+        action, state = tree.map(lambda t: t.cpu().numpy()[0, ...] if rows is None else t.cpu().numpy(), outputs)
+        if rows is None:
+            action = tree.map(_single, spaces.nest(self.module.spaces.action), action)
+        return (action, state) if self.recurrent else action
+
+    def _observations(self, obs: Any) -> tuple[Any, int | None]:
+        """The leaves as arrays with a row dimension, and the number of rows: None for one observation."""
+        arrays, counts = {}, set()
+        for path, leaf in self._leaves:
+            if path[:1] in self._unseen:
+                continue
+            name = "observation" + "".join(f"[{key!r}]" for key in path)
+            try:
+                array = np.array(tree.get(obs, path), spaces.stored_dtype(leaf))
+            except (LookupError, TypeError, ValueError, OverflowError) as error:
+                raise GraftError(f"Cannot read the {name} as {leaf}: {error!r}") from None
+            if leaf.shape not in (array.shape, array.shape[1:]):
+                raise GraftError(f"The {name} has shape {array.shape}, not {leaf.shape} or a batch of that.")
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                raise GraftError(f"The {name} holds NaN or infinity.")
+            if hasattr(leaf, "start") and ((array < leaf.start) | (array - leaf.start >= spaces.choices(leaf))).any():
+                raise GraftError(f"The {name} is outside {leaf}.")
+            counts.add(None if array.shape == leaf.shape else len(array))
+            arrays[path] = array.reshape(-1, *leaf.shape)
+        if len(counts) > 1:
+            raise GraftError("The parts of the observation have different numbers of rows.")
+        rows = counts.pop()
+        # What only the critic sees need not be given. Zeros stand in, for a module that reads it anyway.
+        filled = [
+            arrays[path] if path in arrays else np.zeros((_count(rows), *leaf.shape), spaces.stored_dtype(leaf))
+            for path, leaf in self._leaves
+        ]
+        return tree.fill(self._nest, filled), rows
+
+    def _masks(self, mask: Any, rows: int | None) -> np.ndarray:
+        if mask is None:
+            raise GraftError("This policy was trained with action masks. Give one, as act(obs, mask=...).")
+        if rows is None:
+            mask = [mask]
+        elif isinstance(mask, dict):
+            mask = [tree.map(lambda part, i=i: part[i], mask) for i in range(rows)]
+        if len(mask) != _count(rows):
+            raise GraftError(f"There are {rows} observations, but {len(mask)} masks.")
+        masks = np.array([self._layout.flatten(row) for row in mask], bool).reshape(len(mask), self._layout.size)
+        if self._layout.dead_ends(masks).any():
+            raise GraftError("The mask allows no action.")
+        return masks
+
+    def _states(self, state: Any, rows: int | None) -> Any:
+        def shaped(first: np.ndarray, given: Any) -> np.ndarray:
+            array = np.array(given, first.dtype)
+            wanted = first.shape if rows is None or state is None else (rows, *first.shape)
+            if array.shape != wanted:
+                raise GraftError(f"The state has shape {array.shape}, not {wanted}. Pass what `act` returned.")
+            return np.broadcast_to(array, (_count(rows), *first.shape)).copy()
+
+        initial = tree.map(lambda part: part.detach().cpu().numpy(), self.module.initial_state())
+        return tree.map(shaped, initial, initial if state is None else state)
+
+
+def _count(rows: int | None) -> int:
+    return 1 if rows is None else rows
+
+
+def _single(leaf: Any, action: np.ndarray) -> Any:
+    return action.item() if isinstance(leaf, Discrete) else action

@@ -1,0 +1,145 @@
+"""Which Gymnasium spaces are served, how their values are stored, and how the spaces are saved."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+
+from graftrl import tree
+from graftrl.errors import GraftError
+
+MASK = "action_mask"
+
+
+@dataclass(frozen=True)
+class Spaces:
+    """All that a module needs to know of its env. It is saved with the weights."""
+
+    observation: Space[Any]
+    action: Space[Any]
+    masked: bool = False
+    policy: str = "graftrl/gym"
+    """The registered part that `load_policy` wraps the module in."""
+    extra: dict[str, Any] = field(default_factory=dict)
+    """Whatever else a collector tells its modules and policies, as plain data and arrays."""
+
+    def __post_init__(self) -> None:
+        nest(self.observation, "observation")
+        nest(self.action, "action")
+
+    def check_same(self, found: "Spaces") -> None:
+        """Refuse an env that a module built for these spaces does not fit."""
+        for name in ("observation", "action", "masked"):
+            if (mine := getattr(self, name)) != (theirs := getattr(found, name)):
+                raise GraftError(f"The policy was made for {name}={mine}, but this env has {name}={theirs}.")
+
+    def dump(self) -> dict[str, Any]:
+        return vars(self) | {"observation": _dump(self.observation), "action": _dump(self.action)}
+
+    @classmethod
+    def parse(cls, dumped: dict[str, Any]) -> Self:
+        return cls(**dumped | {name: _parse(dumped[name]) for name in ("observation", "action")})
+
+
+def nest(space: Space[Any], where: str = "space") -> Any:
+    """A space as plain dicts and tuples, with Box, Discrete, MultiDiscrete and MultiBinary as the leaves."""
+    if isinstance(space, Dict) and space.spaces:
+        return {key: nest(inner, f"{where}[{key!r}]") for key, inner in space.spaces.items()}
+    if isinstance(space, Tuple) and space.spaces:
+        return tuple(nest(inner, f"{where}[{i}]") for i, inner in enumerate(space.spaces))
+    if isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary) and 0 not in (space.shape or ()):
+        return space
+    raise GraftError(
+        f"The {where} is {type(space).__name__} ({space!r:.80}), which graftrl cannot serve. It takes Box, "
+        "Discrete, MultiDiscrete and MultiBinary, and Dict and Tuple of those, none of them empty."
+    )
+
+
+def stored_dtype(leaf: Space[Any]) -> type[np.generic]:
+    """How a batch holds an observation: real numbers as float32, bytes as they are, the rest as int64."""
+    if np.issubdtype(leaf.dtype, np.floating):
+        return np.float32
+    return np.uint8 if isinstance(leaf, Box) and leaf.dtype == np.uint8 else np.int64
+
+
+def to_arrays(leaves: Any, obs: Any) -> Any:
+    """A copy of observations, as they are stored. `leaves` is the space's `nest`."""
+    return tree.map(lambda leaf, value: np.array(value, stored_dtype(leaf)), leaves, obs)
+
+
+def choices(leaf: Space[Any]) -> Any:
+    """How many values each entry of a discrete space can take, in the space's shape. None for a Box."""
+    if isinstance(leaf, MultiBinary):
+        return np.full(leaf.shape, 2)
+    if isinstance(leaf, Discrete | MultiDiscrete):
+        return np.asarray(leaf.n if isinstance(leaf, Discrete) else leaf.nvec, np.int64)
+    return None
+
+
+class MaskLayout:
+    """A mask is one flag for each value of each discrete action, joined in the action space's order."""
+
+    def __init__(self, action_space: Space[Any]) -> None:
+        self._leaves = [item for item in tree.items(nest(action_space)) if not isinstance(item[1], Box)]
+        sizes = [int(size) for _, leaf in self._leaves for size in choices(leaf).flat]
+        self.size = sum(sizes)
+        self._starts = np.cumsum([0, *sizes[:-1]])
+
+    def flatten(self, mask: Any) -> np.ndarray:
+        """One env's mask, written flat or nested as the action space is."""
+        nested = isinstance(mask, dict) or (isinstance(mask, tuple | list) and any(m is None for m in mask))
+        try:
+            flat = _join([tree.get(mask, path) for path, _ in self._leaves] if nested else mask)
+        except (KeyError, IndexError) as error:
+            raise GraftError(f"The action mask has no entry {error}, which the action space has.") from None
+        if flat.size != self.size:
+            raise GraftError(
+                f"The action mask has {flat.size} flags, but the discrete actions have {self.size} values."
+            )
+        return flat
+
+    def dead_ends(self, masks: np.ndarray) -> np.ndarray:
+        """Which rows of `[N, size]` leave some action with no value to take."""
+        stuck: np.ndarray = ~np.logical_or.reduceat(masks, self._starts, axis=1).all(1)
+        return stuck
+
+
+def _join(mask: Any) -> np.ndarray:
+    if isinstance(mask, tuple | list) and len(mask) and not np.isscalar(mask[0]):
+        return np.concatenate([_join(part) for part in mask])
+    return np.array(mask, bool).ravel()
+
+
+def _dump(space: Space[Any]) -> dict[str, Any]:
+    if isinstance(space, Dict):
+        return {"type": "Dict", "spaces": [(key, _dump(inner)) for key, inner in space.spaces.items()]}
+    if isinstance(space, Tuple):
+        return {"type": "Tuple", "spaces": [_dump(inner) for inner in space.spaces]}
+    if isinstance(space, Box):
+        return {"type": "Box", "low": space.low, "high": space.high, "dtype": str(space.dtype)}
+    if isinstance(space, MultiBinary):
+        return {"type": "MultiBinary", "n": space.n}
+    assert isinstance(space, Discrete | MultiDiscrete)
+    kind = "Discrete" if isinstance(space, Discrete) else "MultiDiscrete"
+    return {
+        "type": kind,
+        "n": choices(space).tolist(),
+        "start": space.start.tolist(),
+        "dtype": str(space.dtype),
+    }
+
+
+def _parse(dumped: dict[str, Any]) -> Space[Any]:
+    match dumped["type"]:
+        case "Dict":
+            return Dict([(key, _parse(inner)) for key, inner in dumped["spaces"]])
+        case "Tuple":
+            return Tuple([_parse(inner) for inner in dumped["spaces"]])
+        case "Box":
+            return Box(dumped["low"], dumped["high"], dtype=dumped["dtype"])
+        case "MultiBinary":
+            return MultiBinary(dumped["n"])
+        case "Discrete":
+            return Discrete(dumped["n"], start=dumped["start"], dtype=dumped["dtype"])
+    return MultiDiscrete(dumped["n"], start=dumped["start"], dtype=dumped["dtype"])

@@ -1,0 +1,5 @@
+"""The default networks, and the pieces that they are made of."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,2 @@
+from .ppo import PPO as PPO
+from .ppo import PPOLearner as PPOLearner

@@ -1,0 +1,2 @@
+from .vpg import VPG as VPG
+from .vpg import VPGLearner as VPGLearner
