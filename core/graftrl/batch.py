@@ -32,14 +32,14 @@ def std(values: Tensor, weight: Tensor) -> Tensor:
 def standardize(values: Tensor, weight: Tensor) -> Tensor:
     """`values` moved to a weighted mean of 0 and deviation of 1. Equal values become 0."""
     # Measured from a row that counts, equal values are exactly 0 and leave no rounding error to scale up.
-    values = values - values.take(weight.argmax())
+    values = values - values.flatten().index_select(0, weight.argmax().view(1))
     centred = values - mean(values, weight)
-    return centred / (mean(centred.square(), weight).sqrt() + 1e-8)
+    return centred / mean(centred.square(), weight).sqrt().clamp(min=1e-8)
 
 
 def divisor(total: Tensor) -> Tensor:
     """A sum of weights, made safe to divide by."""
-    return total + (total == 0)
+    return total.clamp(min=1e-30)
 
 
 def bucket(size: int) -> int:

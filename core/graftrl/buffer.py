@@ -102,13 +102,13 @@ class RolloutBuffer(Buffer[Batch]):
         width = min(bucket(count), max((self.config.batch_size or count * 2 * length) // length, 1))
         for _ in range(self.config.epochs if count else 0):
             order = np.arange(count) if whole else self.rng.permutation(count)
-            for index, scale in zip(*self._deal(order, width), strict=True):
+            for index, scale in self._deal(order, width):
                 rows = Rows(self._storage, index, scale)
                 yield rows.gather() if whole else rows
                 if self._stopped:
                     return
 
-    def _deal(self, order: np.ndarray, width: int) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+    def _deal(self, order: np.ndarray, width: int) -> Iterator[tuple[Tensor, Tensor | None]]:
         """Deal units into batches like cards, so that padding is spread and no batch is nearly empty."""
         batches = math.ceil(len(order) / width)
         places = self._units[:, np.resize(order, batches * width)]
@@ -120,7 +120,8 @@ class RolloutBuffer(Buffer[Batch]):
             dealt = dealt if "state" in self._storage else dealt[:, 0]
             return torch.from_numpy(dealt.copy()).to(self.context.device).unbind()
 
-        return deal(places), deal(scale.astype(np.float32))
+        scales = [None] * batches if scale.all() else deal(scale.astype(np.float32))
+        return zip(deal(places), scales, strict=True)
 
     def feedback(self, batch: Any, update: Update) -> None:
         self._stopped = update.stop

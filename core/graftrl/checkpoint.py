@@ -60,7 +60,7 @@ class _Encoder:
         if isinstance(value, Tensor):
             return {"$tensor": self._store(value.detach(), name)}
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-            return {"$array": self._store(torch.from_numpy(np.require(value, requirements="CW")), name)}
+            return {"$array": self._store(torch.from_numpy(np.require(value, requirements=["C", "W"])), name)}
         if isinstance(value, np.generic):
             return value.item()
         if isinstance(value, dict):

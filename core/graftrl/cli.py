@@ -53,12 +53,14 @@ def train(
     """Train an agent. Further arguments are settings, as name=value; `graftrl describe ALGO` lists them."""
     arguments = context.args
     if algorithm is not None and "=" in algorithm:
-        algorithm, arguments = None, [algorithm, *arguments]
+        arguments = [algorithm, *arguments]
+        algorithm = None
     settings = settings_of(arguments, algorithm=algorithm, env=env, steps=steps, seed=seed, out=out, config=config)
     named = [str(settings[name]).rpartition(":")[2] for name in ("algorithm", "env") if name in settings]
     stamp = datetime.datetime.now().strftime("%Y%m%d-%H%M%S-%f")[:-3]
     settings.setdefault("out", Path("runs", re.sub(r"[^\w.-]+", "_", "-".join([*named, stamp]))))
-    _train(graftrl.make(**{"quiet": quiet} | settings))
+    settings.setdefault("quiet", quiet)
+    _train(graftrl.make(**settings))
 
 
 def resume(
@@ -104,7 +106,8 @@ def evaluate(
 ) -> None:
     """Evaluate a run's policy. Further arguments change the env's settings, as name=value."""
     options = settings_of(context.args, checkpoint=checkpoint, episodes=episodes, seed=seed, trust=trust)
-    evaluation = graftrl.evaluate(run, **{"deterministic": not stochastic} | options)
+    options.setdefault("deterministic", not stochastic)
+    evaluation = graftrl.evaluate(run, **options)
     echo(json.dumps(evaluation.summary()) if as_json else str(evaluation))
 
 
@@ -155,8 +158,9 @@ def main() -> None:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for name, command in (("train", train), ("resume", resume), ("eval", evaluate)):
-        app.command(name, context_settings=TAKES_SETTINGS)(command)
+    app.command(context_settings=TAKES_SETTINGS)(train)
+    app.command(context_settings=TAKES_SETTINGS)(resume)
+    app.command("eval", context_settings=TAKES_SETTINGS)(evaluate)
     app.command()(plugins)
     app.command()(describe)
     registry().call_each("graftrl_commands", app=app)

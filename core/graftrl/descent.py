@@ -1,5 +1,6 @@
 """From a reduced loss to new weights: backward, clipping, and a step that is skipped if it would do harm."""
 
+import collections
 import copy
 from typing import Any
 
@@ -46,19 +47,19 @@ class Descent:
 
     def _clip(self, reduced: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
         """Clip the gradients. Returns whether to step, and what the update reports."""
-        gradients = [parameter.grad for parameter in _parameters(self.optimizer) if parameter.grad is not None]
+        gradients = [grad for parameter in _parameters(self.optimizer) if (grad := parameter.grad) is not None]
         with torch.no_grad():
             one = reduced["loss"].new_ones(())
             norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) if gradients else 0 * one
             if gradients and self.max_grad_norm is not None:
                 torch._foreach_mul_(gradients, (self.max_grad_norm / (norm + 1e-6)).clamp(max=1))
-            finite = norm < torch.inf
+            finite = norm.lt(torch.inf)
             safe = finite & (reduced["weight"] > 0)
             if "stop" in reduced:
                 safe = safe & ~reduced["stop"]
-            metrics = reduced["metrics"] | {"grad_norm": (norm, one)}
-            sums = torch.stack([part for pair in metrics.values() for part in pair])
-            report = torch.cat([torch.where(finite, sums, 0), torch.where(finite, 0, one)[None]])
+            metrics = reduced["metrics"] | {("grad_norm",): torch.stack([norm, one])}
+            sums = torch.cat(list(metrics.values()))
+            report = torch.cat([torch.where(finite, sums, 0.0), ~finite.view(1)])
         outcome = {name: reduced[name] for name in ("priority", "stop") if name in reduced}
         return safe, outcome | {"report": {tuple(metrics): report}}
 
@@ -98,7 +99,7 @@ class Descent:
         safe, outcome = twin._clip(reduced)
 
         # A graph cannot branch, so the step is taken on copies, which are kept only if it was safe.
-        optimizer.state = type(optimizer.state)(dict)  # type: ignore[call-arg]
+        optimizer.state = collections.defaultdict(dict)
         old, new = [], []
         with torch.no_grad():
             for group, given in zip(optimizer.param_groups, tensors, strict=True):

@@ -22,6 +22,7 @@ def printable(text: str) -> str:
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence with the known name nearest to `name`, or with all of them if none is near."""
     choices = sorted(set(known))
-    if nearest := difflib.get_close_matches(name.lower(), choices, n=1):
-        return f"Did you mean {nearest[0]!r}?"
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    if nearest := difflib.get_close_matches(name.lower(), by_lower_case, n=1):
+        return f"Did you mean {by_lower_case[nearest[0]]!r}?"
     return f"Choose from: {', '.join(choices)}." if choices else "There is none to choose from."

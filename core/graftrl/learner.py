@@ -44,7 +44,7 @@ class Learner(nn.Module, Part):
         self.configure(settings, self.context.device)
         self.module = module
         self.gamma = self.context.gamma
-        self.updates = 0
+        self._updates = 0
         self.setup()
         self.to(self.context.device)
         self._targets = [layer for layer in self.modules() if isinstance(layer, Target)]
@@ -52,6 +52,13 @@ class Learner(nn.Module, Part):
             Stepper(objective, self.config.max_grad_norm, self.context.accelerator, self._enter_training)
             for objective in self.objectives()
         ]
+
+    @property
+    def updates(self) -> int:
+        """Updates so far. A loss that reads this runs eagerly; one that reads a schedule need not."""
+        if torch.compiler.is_dynamo_compiling():
+            raise RuntimeError("it reads `updates`, which changes at every step")
+        return self._updates
 
     def setup(self) -> None:
         """Make what the learner has beside the module: `Target` networks, parameters, layers."""
@@ -89,7 +96,7 @@ class Learner(nn.Module, Part):
 
     def update(self, batch: Any) -> Update:
         """Take a gradient step on each objective that is due, then move the target networks."""
-        updates = self.__dict__["updates"] = self.updates + 1  # Module.__setattr__ is slow for a hot path.
+        updates = self.__dict__["_updates"] = self._updates + 1  # Module.__setattr__ is slow for a hot path.
         pieces = self.split(batch)
         priority = None
         for stepper in self._steppers:
@@ -119,6 +126,6 @@ class Learner(nn.Module, Part):
         return {"updates": self.updates, "objectives": [stepper.state_dict() for stepper in self._steppers]}
 
     def set_extra_state(self, state: Any) -> None:
-        self.updates = state["updates"]
+        self._updates = state["updates"]
         for stepper, saved in zip(self._steppers, state["objectives"], strict=True):
             stepper.load_state_dict(saved)

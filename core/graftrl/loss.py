@@ -49,43 +49,56 @@ class Loss:
 
     __radd__ = __add__
 
-    def __sub__(self, other: Tensor) -> "Loss":
-        return self + -other
+    def __sub__(self, other: Any) -> "Loss":
+        return self.__add__(-other)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        """Dynamo takes any sum with a tensor for torch's own, and comes here rather than to `__add__`."""
+        if keywords or len(arguments) != 2:
+            return NotImplemented
+        left, right = arguments[::-1] if function is Tensor.__rsub__ else arguments
+        if function in (Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__iadd__, Tensor.__radd__):
+            return left.__add__(right) if isinstance(left, Loss) else right.__add__(left)
+        if function in (Tensor.sub, Tensor.sub_, Tensor.__isub__, Tensor.__rsub__) and isinstance(left, Loss):
+            return left.__sub__(right)
+        return NotImplemented
 
     def reduce(self, weight: Any, whole: Tensor | None = None) -> dict[str, Any]:
-        """`Σ weight·term / Σ weight` summed over the terms, with each metric as its two sums.
+        """`Σ weight·term / Σ weight` summed over the terms, and what is needed to log the metrics.
 
-        `whole` is the Σ weight to divide by, if this is only a part of a batch.
+        `whole` is the Σ weight to divide by, if this is only a part of a batch. The metrics are keyed by
+        their names: for each group that shares a weight, its weighted sums and then that weight's sum.
         """
-        shared, metrics = None, {}
-        means: list[Tensor] = []
-        totals: list[Tensor] = []
+        means, totals, metrics = [], [], {}
+        logged = [(name, term) for name, term in self.terms if name] + list(self.metrics.items())
+        plain = [_checked(name, term, weight) for name, term in self.terms if not isinstance(term, Term)]
         common = weight.sum() if isinstance(weight, Tensor) else None
+        if plain and common is not None:
+            totals.append(common)
+            means.append((sum(plain[1:], plain[0]) * weight).sum() / divisor(common if whole is None else whole))
         for name, term in self.terms:
             if isinstance(term, Term):
                 if whole is not None:
                     raise GraftError(f"The term {name!r} has its own weight, so it cannot be micro-batched.")
-                sums = _sums(name or "loss", term.values, term.weight, term.weight.sum())
-                means.append(sums[0] / divisor(sums[1]))
-                totals.append(sums[1])
-            else:
-                sums = _sums(name or "loss", term, weight, common)
-                shared = sums[0] if shared is None else shared + sums[0]
-            if name:
-                metrics[name] = sums[0].detach(), sums[1]
-        if shared is not None and common is not None:
-            means.append(shared / divisor(common if whole is None else whole))
-            totals.append(common)
+                totals.append(term.weight.sum())
+                means.append((_checked(name, term.values, term.weight) * term.weight).sum() / divisor(totals[-1]))
         loss, total = sum(means[1:], means[0]), sum(totals[1:], totals[0])
+
         with torch.no_grad():
-            metrics["loss"] = loss * (total if whole is None else whole), total
-            for name, metric in self.metrics.items():
+            rows, scalars = {}, {"loss": loss if whole is None else loss * whole / divisor(total)}
+            for name, metric in logged:
                 if isinstance(metric, Term):
-                    metrics[name] = _sums(name, metric.values, metric.weight, metric.weight.sum())
-                elif isinstance(metric, Tensor) and metric.dim() > 0:
-                    metrics[name] = _sums(name, metric, weight, common)
+                    values = _checked(name, metric.values, metric.weight)
+                    metrics[(name,)] = torch.stack([(values * metric.weight).sum(), metric.weight.sum()])
+                elif isinstance(metric, Tensor) and metric.dim() == 0:
+                    scalars[name] = metric
                 else:
-                    metrics[name] = metric * total, total
+                    rows[name] = _checked(name, metric, weight)
+            metrics[tuple(scalars)] = torch.stack([*scalars.values(), total.new_ones(())]) * total
+            if rows:
+                columns = torch.stack([*rows.values(), torch.ones_like(weight)])
+                metrics[tuple(rows)] = (columns * weight).flatten(1).sum(1)
         reduced = {"loss": loss, "weight": total, "metrics": metrics}
         if self.priority is not None:
             reduced["priority"] = tree.map(torch.detach, self.priority)
@@ -94,17 +107,18 @@ class Loss:
         return reduced
 
 
-def _sums(name: str, values: Any, weight: Any, total: Tensor | None) -> tuple[Tensor, Tensor]:
-    if total is None:
-        raise GraftError(f"The batch has no `weight` column to reduce {name!r} by.")
+def _checked(name: str, values: Any, weight: Any) -> Tensor:
+    name = repr(name) if name else "The loss"
+    if not isinstance(weight, Tensor):
+        raise GraftError(f"{name} cannot be reduced, since the batch has no `weight` column.")
     if not isinstance(values, Tensor):
-        raise GraftError(f"{name!r} must be a tensor with one value a row, not {type(values).__name__}.")
+        raise GraftError(f"{name} must be a tensor with one value a row, not {type(values).__name__}.")
     if values.shape != weight.shape:
         if values.dim() == 0:
             advice = "Leave out the .mean() or .sum(): graftrl weights the rows and averages them."
         else:
             advice = "Sum over extra dimensions, and .squeeze(-1) any [B, 1] tensor before it meets a [B] one."
         raise GraftError(
-            f"{name!r} has shape {list(values.shape)}, but must be one value a row, {list(weight.shape)}. {advice}"
+            f"{name} has shape {list(values.shape)}, but must be one value a row, {list(weight.shape)}. {advice}"
         )
-    return (values * weight).sum(), total
+    return values

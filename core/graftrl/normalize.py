@@ -29,10 +29,10 @@ class Normalizer(nn.Module):
         """Merge the moments of `[B, *shape]` rows into the running ones (Chan et al., 1979)."""
         if len(rows):
             variance, mean = torch.var_mean(rows.double(), 0, correction=0)
-            self.count += len(rows)
+            self.count.add_(len(rows))
             share, gap = len(rows) / self.count, mean - self.mean
-            self.mean += share * gap
-            self.variance += share * (variance - self.variance + (1 - share) * gap.square())
+            self.mean.add_(share * gap)
+            self.variance.add_(share * (variance - self.variance + (1 - share) * gap.square()))
 
     def commit(self) -> None:
         if self.centre:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,9 @@ from graftrl.capture.accelerator import Accelerator
 from graftrl.descent import Descent
 from graftrl.errors import GraftError, notify
 from graftrl.loss import Loss
+
+REPORTS_HELD = 1000
+"""Metrics are added up this many updates at a time, which costs less than adding each."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Stepper:
         self._name = f"the {objective.name} update" if objective.name else "the update"
         self._captured = accelerator.capture(self._name, self._evaluate, enter, self._descent)
         self._held: Any = None
-        self._reports: dict[tuple[str, ...], Tensor] = {}
+        self._reports: dict[tuple[tuple[str, ...], ...], list[Tensor]] = {}
 
     def step(self, batch: Any) -> dict[str, Any]:
         # The first step is eager: it checks the loss's shapes, and gives the optimiser its state.
@@ -100,11 +104,10 @@ class Stepper:
         return self._held
 
     def _record(self, outcome: dict[str, Any]) -> dict[str, Any]:
-        for names, report in outcome["report"].items():
-            if names in self._reports:
-                self._reports[names].add_(report)
-            else:
-                self._reports[names] = report.double()
+        for groups, report in outcome["report"].items():
+            self._reports.setdefault(groups, []).append(report)
+            if len(self._reports[groups]) > REPORTS_HELD:
+                self._reports[groups] = [_added(self._reports[groups])]
         return outcome
 
     def metrics(self) -> dict[str, float]:
@@ -112,12 +115,14 @@ class Stepper:
         sums: dict[str, float] = collections.defaultdict(float)
         weights: dict[str, float] = collections.defaultdict(float)
         skipped = 0
-        for names, report in self._reports.items():
-            numbers = report.tolist()
-            skipped += int(numbers[-1])
-            for i, name in enumerate(names):
-                sums[name] += numbers[2 * i]
-                weights[name] += numbers[2 * i + 1]
+        for groups, reports in self._reports.items():
+            numbers = iter(_added(reports).tolist())
+            for names in groups:
+                *group_sums, weight = itertools.islice(numbers, len(names) + 1)
+                for name, group_sum in zip(names, group_sums, strict=True):
+                    sums[name] += group_sum
+                    weights[name] += weight
+            skipped += int(next(numbers))
         self._reports.clear()
         means = {name: sums[name] / weight for name, weight in weights.items() if weight}
         if skipped:

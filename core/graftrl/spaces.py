@@ -39,7 +39,8 @@ class Spaces:
 
     @classmethod
     def parse(cls, dumped: dict[str, Any]) -> Self:
-        return cls(**dumped | {name: _parse(dumped[name]) for name in ("observation", "action")})
+        observation, action = _parse(dumped["observation"]), _parse(dumped["action"])
+        return cls(observation, action, dumped["masked"], dumped["policy"], dumped["extra"])
 
 
 def nest(space: Space[Any], where: str = "space") -> Any:
@@ -61,11 +62,6 @@ def stored_dtype(leaf: Space[Any]) -> type[np.generic]:
     if np.issubdtype(leaf.dtype, np.floating):
         return np.float32
     return np.uint8 if isinstance(leaf, Box) and leaf.dtype == np.uint8 else np.int64
-
-
-def to_arrays(leaves: Any, obs: Any) -> Any:
-    """A copy of observations, as they are stored. `leaves` is the space's `nest`."""
-    return tree.map(lambda leaf, value: np.array(value, stored_dtype(leaf)), leaves, obs)
 
 
 def choices(leaf: Space[Any]) -> Any:
@@ -101,8 +97,7 @@ class MaskLayout:
 
     def dead_ends(self, masks: np.ndarray) -> np.ndarray:
         """Which rows of `[N, size]` leave some action with no value to take."""
-        stuck: np.ndarray = ~np.logical_or.reduceat(masks, self._starts, axis=1).all(1)
-        return stuck
+        return ~np.asarray(np.logical_or.reduceat(masks, self._starts, axis=1).all(1))
 
 
 def _join(mask: Any) -> np.ndarray:

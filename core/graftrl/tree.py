@@ -9,7 +9,9 @@ Path = tuple[Any, ...]
 def map(function: Callable[..., Any], nest: Any, *others: Any) -> Any:
     """`function` of each leaf of `nest`, and of the leaves at the same place in `others`."""
     if isinstance(nest, dict):
-        return {key: map(function, item, *[other[key] for other in others]) for key, item in nest.items()}
+        if others:
+            return {key: map(function, item, *[other[key] for other in others]) for key, item in nest.items()}
+        return {key: map(function, item) for key, item in nest.items()}
     if isinstance(nest, tuple):
         return tuple([map(function, item, *[other[i] for other in others]) for i, item in enumerate(nest)])
     return function(nest, *others)

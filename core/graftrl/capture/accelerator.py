@@ -11,8 +11,8 @@ from graftrl.errors import GraftError, notify
 
 Mode = Literal["auto", "on", "off"]
 
-BREAK_EVEN_UPDATES = 10_000
-BREAK_EVEN_FORWARDS = 50_000
+BREAK_EVEN_UPDATES = 20_000
+BREAK_EVEN_FORWARDS = 80_000
 """`auto` compiles what will be called this often. The calls then save about what compiling costs."""
 
 

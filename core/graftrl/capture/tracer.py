@@ -10,6 +10,7 @@ import collections
 import random
 import re
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,8 @@ from graftrl import tree
 from graftrl.batch import Rows
 from graftrl.capture import compiler
 from graftrl.capture.accelerator import Tail, Uncapturable
+from graftrl.capture.decompositions import DECOMPOSITIONS
+from graftrl.capture.sharing import Sharing, WrittenInPlace
 
 MAX_LAYOUTS = 12
 """How many different shapes of input a function is compiled for."""
@@ -59,7 +62,7 @@ class Tracer:
         self._programs: dict[Any, tuple[compiler.Program, Any]] = {}
         self._versions: collections.Counter[str] = collections.Counter()
         # Dynamo keeps its cache and its limits on the code object, so each tracer has its own.
-        entry = types.FunctionType(_entry.__code__.replace(), {"__name__": __name__})
+        entry = types.FunctionType(_entry.__code__.replace(), {"__name__": __name__, "__builtins__": __builtins__})
         self._guarded = torch.compile(entry, backend=self._backend, fullgraph=True, dynamic=False)
 
     def bind(self, argument: Any) -> Callable[[], Any]:
@@ -96,7 +99,7 @@ class Tracer:
         self._seen.clear()
         python_stream = random.getstate()
         try:
-            with torch._dynamo.config.patch(_DYNAMO):
+            with torch._dynamo.config.patch(_DYNAMO), warnings.catch_warnings(action="ignore"):
                 result = self._guarded(self._function, argument)
                 graph, inputs = self._seen[0]
                 if not graph.vetted:
@@ -124,10 +127,10 @@ class Tracer:
     ) -> tuple[compiler.Program, Any]:
         template = None
 
-        def whole(*stand_ins: Tensor) -> list[Tensor]:
+        def whole(forward: Callable[..., Any], *stand_ins: Tensor) -> list[Tensor]:
             nonlocal template
             swap = {id(real): stand_in for real, stand_in in zip(tensors, stand_ins, strict=True)}
-            outputs = graph.module(*[swap[id(tensor)] for tensor in inputs])
+            outputs = forward(*[swap[id(tensor)] for tensor in inputs])
             swap |= {id(empty): output for empty, output in zip(graph.outputs, outputs, strict=True)}
             outcome, stand_in_state = tree.map(lambda tensor: swap[id(tensor)], (result, state))
             if self._tail is not None:
@@ -136,9 +139,15 @@ class Tracer:
             template = tree.fill(outcome, range(len(flat)))
             return [tensor.detach() for tensor in flat]
 
-        examples = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
+        def trace(forward: Callable[..., Any]) -> fx.GraphModule:
+            examples = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
+            return make_fx(lambda *given: whole(forward, *given), DECOMPOSITIONS, "fake")(*examples)
+
         with compiler.quietly(), torch.backends.mkldnn.flags(enabled=False):  # Its LSTM cannot be traced.
-            traced = make_fx(whole, tracing_mode="fake")(*examples)
+            try:
+                traced = trace(Sharing(graph.module).run)
+            except WrittenInPlace:
+                traced = trace(graph.module)
         traced.graph.eliminate_dead_code()
         traced.recompile()
         return compiler.program(self._name, traced, [tensor.detach() for tensor in tensors]), template
@@ -150,5 +159,6 @@ def _reason(error: Exception) -> str:
     if changed := re.search(r"side effects happened.*double check: (.*)", text):
         names = re.findall(r"(\w+)\W*[\"'](?:,|\])", changed[1])
         return f"it changes Python state ({', '.join(names)})"
+    raised = re.search(r"raised exception \w+\(\W*(.*?)\W*\)\s*$", text, re.MULTILINE)
     places = re.findall(r'File "([^"]+)", line (\d+)', text.partition("from user code:")[2])
-    return text.splitlines()[0] + (f" ({':'.join(places[-1])})" if places else "")
+    return (raised[1] if raised else text.splitlines()[0]) + (f" ({':'.join(places[-1])})" if places else "")

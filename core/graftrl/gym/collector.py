@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import functools
+import itertools
 import statistics
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -180,7 +181,7 @@ class GymCollector(Collector):
         return Evaluation([score for score, _ in envs.finished], [length for _, length in envs.finished])
 
     def metrics(self) -> dict[str, Any]:
-        means = [statistics.fmean(column) for column in zip(*self._recent, strict=True)] or [None, None]
+        means: list[Any] = [statistics.fmean(column) for column in zip(*self._recent, strict=True)] or [None, None]
         return {"episodes": self._episodes, "episode_return": means[0], "episode_length": means[1]}
 
     def state_dict(self) -> dict[str, Any]:
@@ -220,6 +221,7 @@ def _play(
 ) -> Iterator[tuple[dict[str, Any], Any]]:
     """Yield each step's row and the recurrent state after it, until `episodes` have ended or for ever."""
     state = initial if state is None else state
+    ticks = itertools.count(1)
     if episodes is not None:
         envs.share_out(episodes)
     while not envs.spent:
@@ -227,12 +229,12 @@ def _play(
         seen = envs.now if state is None else envs.now | {"state": state}
         columns = actor(seen, envs.count)
         outcome = envs.step(columns.pop("env_action"))
-        steps += np.count_nonzero(outcome["valid"])
+        steps += int(np.count_nonzero(outcome["valid"]))
         if state is not None:
             restart = outcome["terminated"] | outcome["truncated"] | ~outcome["valid"]
             state = tree.map(np.copy, columns["next_state"])
             tree.map(lambda rows, first, restart=restart: rows.__setitem__(restart, first[restart]), state, initial)
-        if episodes is not None and envs.lengths.max() > MAX_EPISODE_STEPS:
+        if episodes is not None and next(ticks) > MAX_EPISODE_STEPS and envs.lengths.max() > MAX_EPISODE_STEPS:
             raise GraftError(
                 f"An episode has gone on for over {MAX_EPISODE_STEPS:,} steps. Give the env a time limit, "
                 "with env_kwargs.max_episode_steps=N or Gymnasium's TimeLimit wrapper."

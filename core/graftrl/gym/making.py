@@ -8,11 +8,12 @@ from typing import Annotated, Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import VectorEnv
 from pydantic import BeforeValidator
 
 from graftrl import references, spaces
 from graftrl.errors import GraftError
+from graftrl.gym.in_process import InProcess
 from graftrl.gym.tracked import Tracked
 from graftrl.gym.workers import Workers
 
@@ -58,18 +59,17 @@ class Recipe:
                 source = gymnasium.make_vec(source, count, "vector_entry_point", **self.kwargs)
         first = source if isinstance(source, VectorEnv) else _bare(source, self.kwargs)
         if isinstance(first, VectorEnv):
-            for wrapper in self.wrappers:
-                if isinstance(wrapper, type) and issubclass(wrapper, gymnasium.Wrapper):
-                    raise GraftError(f"{wrapper.__name__} wraps single envs, but this env is a vector env.")
-                first = wrapper(first)
-            return first  # type: ignore[no-any-return]
+            for kind in self.wrappers:
+                if isinstance(kind, type) and issubclass(kind, gymnasium.Wrapper):
+                    raise GraftError(f"{kind.__name__} wraps single envs, but this env is a vector env.")
+            return functools.reduce(lambda env, wrapper: wrapper(env), self.wrappers, first)
         first = self._dressed(first)
         make = functools.partial(self._single, source)
         if mode == "subprocess":
             first.close()
             return Workers([make] * count)
         makers: list[Any] = [lambda: first] + [make] * (count - 1)
-        return SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.SAME_STEP)
+        return InProcess(makers)
 
     def _single(self, source: Any) -> Tracked:
         return self._dressed(_bare(source, self.kwargs))

@@ -8,8 +8,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from graftrl import spaces, tree
 from graftrl.errors import GraftError
+from graftrl.gym.in_process import InProcess
 from graftrl.gym.making import AnyVectorEnv
-from graftrl.gym.tracked import Tracked
 from graftrl.gym.workers import Workers
 from graftrl.spaces import MASK
 
@@ -20,12 +20,13 @@ class EnvStream:
     def __init__(self, env: AnyVectorEnv, seeds: Sequence[int], info_columns: Sequence[str] = ()) -> None:
         self.env = env
         self.count = env.num_envs
-        self.tracked = isinstance(env, Workers) or isinstance(getattr(env, "envs", [None])[0], Tracked)
+        self.tracked = isinstance(env, InProcess | Workers)
         if "autoreset_mode" not in env.metadata:
             raise GraftError("The vector env must say how it resets, in metadata['autoreset_mode'].")
         self._mode = AutoresetMode(env.metadata["autoreset_mode"])
         self._info_columns = info_columns
         self._leaves = spaces.nest(env.single_observation_space, "observation")
+        self._dtypes = tree.map(spaces.stored_dtype, self._leaves)
         self._layout = spaces.MaskLayout(env.single_action_space)
         self._mask_in_obs = isinstance(self._leaves, dict) and MASK in self._leaves
         self._mask_method = None if self.tracked else _mask_method(env)
@@ -72,12 +73,13 @@ class EnvStream:
         done = row["terminated"] | row["truncated"]
         ended = done.nonzero()[0]
         self._fresh = False
-        self.returns += row["reward"] if valid is self._everyone else np.where(valid, row["reward"], 0)
+        np.add(self.returns, row["reward"], out=self.returns, where=valid is self._everyone or valid)
         self.lengths += valid
         for name in self._info_columns:
             row[name] = self._info_column(name, info, valid, ended)
         after = self.now = self._view(obs, info, needed=~done if self._masked else done)
-        self._live = self._everyone if self._episodes_left is None else self._episodes_left > 0
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self._live = self._everyone if self._episodes_left is None else self._episodes_left > 0
         if len(ended):
             after = self._end_episodes(done, info, valid)
         row["next_obs"] = after["obs"]
@@ -110,8 +112,11 @@ class EnvStream:
                 self.now[MASK][done] = True
         return after  # type: ignore[no-any-return]
 
+    def _stored(self, obs: Any) -> Any:
+        return tree.map(lambda dtype, leaf: np.array(leaf, dtype), self._dtypes, obs)
+
     def _view(self, obs: Any, info: dict[str, Any], needed: np.ndarray) -> dict[str, Any]:
-        view = {"obs": spaces.to_arrays(self._leaves, obs)}
+        view = {"obs": self._stored(obs)}
         if not self._masked:
             if MASK in info:
                 raise GraftError("The env's info has an action_mask now, but had none at reset.")
@@ -168,7 +173,7 @@ class EnvStream:
         reached = self.env.call("replay")  # type: ignore[attr-defined]
         if any(obs is None for obs in reached):
             return False
-        obs = tree.gather(np.stack, [spaces.to_arrays(self._leaves, obs) for obs in reached])
+        obs = tree.gather(np.stack, [self._stored(obs) for obs in reached])
         if not all(tree.leaves(tree.map(np.array_equal, obs, state["now"]["obs"]))):
             return False
         self.now, self.returns, self.lengths = state["now"], state["returns"], state["lengths"]
@@ -177,7 +182,7 @@ class EnvStream:
 
 def check_finite(what: str, values: Any, valid: np.ndarray, steps: int) -> None:
     """`valid` is `[N]` or `[T, N]`, and `steps` is the number of steps taken before its first row."""
-    for leaf in tree.leaves(values):
+    for leaf in [values] if isinstance(values, np.ndarray) else tree.leaves(values):
         if leaf.dtype.kind == "f" and np.count_nonzero(finite := np.isfinite(leaf)) < leaf.size:
             bad = (~finite.reshape(*valid.shape, -1).all(-1) & valid).ravel()
             if bad.any():
@@ -188,7 +193,7 @@ def check_finite(what: str, values: Any, valid: np.ndarray, steps: int) -> None:
                 )
 
 
-def _of_env(info: dict[str, Any], name: str, i: int) -> Any:
+def _of_env(info: dict[str, Any], name: str, i: Any) -> Any:
     """One env's entry of a vector env's info, or None."""
     if name not in info or ("_" + name in info and not info["_" + name][i]):
         return None

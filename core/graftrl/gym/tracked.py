@@ -29,25 +29,27 @@ class Tracked(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._masks = env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
         self._start: dict[str, Any] = {}
         self._actions: list[Any] = []
-        self._first: tuple[Any, dict[str, Any]] = None, {}
+        self._standing_obs: Any = None
+        self.standing_info: dict[str, Any] = {}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         generator = None if seed is not None else self.np_random.bit_generator.state
         self._start, self._actions = {"seed": seed, "generator": generator}, []
         obs, info = self.env.reset(seed=seed, options=options)
-        self._first = obs, self._wanted(info)
-        return self._first
+        self._standing_obs, self.standing_info = obs, self._wanted(info)
+        return obs, self.standing_info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         if self.episodes_left == 0:
-            return self._first[0], 0.0, False, False, self._first[1]
+            return self._standing_obs, 0.0, False, False, self.standing_info
         if len(self._actions) <= MAX_EPISODE_STEPS:
-            self._actions.append(action if isinstance(action, np.generic) else tree.map(np.copy, action))
+            self._actions.append(action if isinstance(action, np.generic) else tree.map(_copy, action))
         obs, reward, terminated, truncated, info = self.env.step(action)
         if terminated or truncated:
             self.episodes_left -= 1
             obs = copy.deepcopy(obs)  # The reset that follows may write into the same array.
-        return obs, reward, terminated, truncated, self._wanted(info)
+        wanted = self._wanted(info) if info or self._masks is not None else info
+        return obs, reward, terminated, truncated, wanted
 
     def _wanted(self, info: dict[str, Any]) -> dict[str, Any]:
         # A vector env merges each key of each env's info at each step, which can cost more than the env.
@@ -79,3 +81,7 @@ class Tracked(gymnasium.Wrapper[Any, Any, Any, Any]):
             if terminated or truncated:
                 return None
         return obs
+
+
+def _copy(action: Any) -> Any:
+    return action.copy()  # The env may write into its action.

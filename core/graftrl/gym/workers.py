@@ -23,7 +23,7 @@ class WorkerError(GraftError):
     """An env in a subprocess raised an exception, whose traceback is in the message, or died."""
 
 
-class Workers(AsyncVectorEnv):  # type: ignore[type-arg]
+class Workers(AsyncVectorEnv):
     def __init__(self, makers: Sequence[Callable[[], Env]]) -> None:
         makers = [functools.partial(_make, maker, index, os.getpid()) for index, maker in enumerate(makers)]
         # Spawned, since a fork copies locks that other threads hold. Spawning would run the user's script

@@ -54,8 +54,9 @@ class PPOLearner(graftrl.Learner):
 
         log_ratio = dist.log_prob(batch["action"]) - batch["log_prob"]
         ratio = log_ratio.exp()
-        clipped = ratio.clamp(1 - config.clip, 1 + config.clip)
-        policy_loss = -torch.minimum(ratio * advantage, clipped * advantage)
+        clipped = ratio.detach().clamp(1 - config.clip, 1 + config.clip)
+        free, held = ratio * advantage, clipped * advantage
+        policy_loss = -torch.where(free <= held, free, held)  # The minimum, with a cheaper gradient.
 
         value_loss = (value - batch["returns"]).square()
         if config.value_clip is not None:

@@ -39,7 +39,8 @@ class VPGLearner(graftrl.Learner):
         dist = outputs["dist"]
         entropy = dist.entropy()
         terms["policy_loss"] = -dist.log_prob(batch["action"]) * advantage.detach()
-        return graftrl.Loss(terms, metrics={"entropy": entropy}) - self.config.entropy * entropy
+        terms["entropy_loss"] = -self.config.entropy * entropy
+        return graftrl.Loss(terms, metrics={"entropy": entropy})
 
 
 class VPG(graftrl.Algorithm):
