@@ -70,7 +70,8 @@ class Loss:
         `whole` is the Σ weight to divide by, if this is only a part of a batch. The metrics are keyed by
         their names: for each group that shares a weight, its weighted sums and then that weight's sum.
         """
-        means, totals, metrics = [], [], {}
+        means, totals = [], []
+        metrics: dict[tuple[str, ...], Tensor] = {}
         logged = [(name, term) for name, term in self.terms if name] + list(self.metrics.items())
         plain = [_checked(name, term, weight) for name, term in self.terms if not isinstance(term, Term)]
         common = weight.sum() if isinstance(weight, Tensor) else None

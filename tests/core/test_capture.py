@@ -207,7 +207,8 @@ def test_compiled_ppo_agrees_with_eager_resumes_exactly_and_compiles_once(tmp_pa
     torch.testing.assert_close(compiled.module.state_dict(), eager.module.state_dict(), rtol=1e-3, atol=1e-5)
     assert compiled.learner.updates == eager.learner.updates < 40  # The KL stop has acted, alike in both.
     for ours, theirs in zip(compiled.history, eager.history, strict=True):
-        assert ours | {"seconds": 0} == pytest.approx(theirs | {"seconds": 0}, rel=1e-2, abs=1e-4)
+        for name in ("loss", "policy_loss", "value_loss", "entropy", "kl", "grad_norm"):
+            assert ours[name] == pytest.approx(theirs[name], rel=1e-3, abs=1e-5)
 
     monkeypatch.setattr(torch._inductor, "aoti_compile_and_package", None)
     pendulum(accelerate="on", out=tmp_path).train(until=160)

@@ -47,7 +47,10 @@ def _mark(value: Any) -> Any:
 
 class _Watch(TorchDispatchMode):
     supports_higher_order_operators = True
-    repeatable = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.repeatable = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # BatchNorm moves its running statistics without saying so. Others' operators may do anything.
