@@ -10,6 +10,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+import envs
 from harness import Contender, Workload, graftrl_rate, stable_baselines_rate
 
 
@@ -123,6 +124,9 @@ def launches(library, cold, threads):
 CARTPOLE = Work("CartPole-v1", 8, 256)
 CHEETAH = Work("HalfCheetah-v5", 1, 2048, iterations=4)
 WIDE = Work("CartPole-v1", 256, 32, batch_size=2048, epochs=4, iterations=20)
+IMAGE = Work(envs.Frames, 8, 128, batch_size=256, epochs=4, iterations=2)
+MASKED = Work(envs.Board, 8, 256, iterations=4)
+RECURRENT = Work(envs.cartpole_without_velocities, 8, 128, batch_size=128, iterations=4)
 
 WORKLOADS = {
     "ppo-cartpole": Workload(
@@ -155,6 +159,34 @@ WORKLOADS = {
             "SBX, single envs": WIDE.peer("sbx"),
         },
         {("graftrl, native", "SBX, native"): 2},
+    ),
+    "ppo-image": Workload(
+        "4×84×84 frames, one Nature CNN for both heads, 8 envs × 128 steps, batch 256, 4 epochs",
+        {
+            "graftrl": IMAGE.ours(longer=1, hidden=()),
+            "SB3": IMAGE.peer("stable_baselines3", policy="CnnPolicy"),
+        },
+        {("graftrl", "SB3"): 1.2},
+    ),
+    "ppo-masked": Workload(
+        "64 masked actions, 8 envs × 256 steps, batch 64, 10 epochs",
+        {"graftrl": MASKED.ours(), "sb3-contrib": MASKED.peer("sb3_contrib", algorithm="MaskablePPO")},
+        {("graftrl", "sb3-contrib"): 3},
+    ),
+    "ppo-recurrent": Workload(
+        "CartPole without velocities, one LSTM of 64 for both heads, 8 envs × 128 steps, batch 128, 10 epochs",
+        {
+            "graftrl": RECURRENT.ours(memory="lstm"),
+            "sb3-contrib": RECURRENT.peer(
+                "sb3_contrib",
+                algorithm="RecurrentPPO",
+                policy="MlpLstmPolicy",
+                lstm_hidden_size=64,
+                shared_lstm=True,
+                enable_critic_lstm=False,
+            ),
+        },
+        {("graftrl", "sb3-contrib"): 2},
     ),
     "ppo-launch": Workload(
         "the whole process, from launch to a solved CartPole-v1, at ppo-cartpole's settings",

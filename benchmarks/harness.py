@@ -6,7 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 ENVIRONMENTS = {
-    "sb": ["stable-baselines3==2.9.2", "sb3-contrib==2.9.2", "sbx-rl==0.28.0", "cpprb==11.0.0", "gymnasium[mujoco]==1.4.0"],
+    "sb": [
+        "stable-baselines3==2.9.2",
+        "sb3-contrib==2.9.2",
+        "sbx-rl==0.28.0",
+        "cpprb==11.0.0",
+        "gymnasium[mujoco]==1.4.0",
+    ],
     "rllib": ["ray[rllib]==2.61.0"],
 }
 """Each peer's virtual environment, which is made on first use."""

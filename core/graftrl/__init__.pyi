@@ -35,9 +35,9 @@ from .learner import Learner as Learner
 from .learner import Update as Update
 from .loss import Loss as Loss
 from .loss import Term as Term
-from .module import MultiRLModule as MultiRLModule
 from .module import Outputs as Outputs
 from .module import RLModule as RLModule
+from .multi_module import MultiRLModule as MultiRLModule
 from .objective import Objective as Objective
 from .observations import Feature as Feature
 from .part import Context as Context

@@ -138,35 +138,3 @@ class RLModule(nn.Module, Part):
 
 def _choose(rows: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     return torch.where(rows.view(-1, *[1] * (chosen.dim() - 1)), chosen, other)
-
-
-class MultiRLModule(RLModule):
-    """Several modules by name, which may share layers. Its batch and its outputs hold one for each name."""
-
-    def __init__(self, spaces: Spaces, context: Context | None = None, /, **settings: Any) -> None:
-        nn.Module.__init__(self)
-        self.device = (context or Context()).device
-        self.configure(settings, self.device)
-        self.spaces = spaces
-        self.members = nn.ModuleDict()
-        self.setup()
-        self.to(self.device)
-
-    def setup(self) -> None:
-        """Put the modules into `self.members`."""
-
-    def __getitem__(self, name: str) -> RLModule:
-        member = self.members[name]
-        assert isinstance(member, RLModule)
-        return member
-
-    def forward(self, batch: Batch) -> Mapping[str, Any]:
-        return {name: self[name](rows) for name, rows in batch.items()}
-
-    def act(self, batch: Batch, deterministic: bool = False) -> Batch:
-        return {name: self[name].act(rows, deterministic) for name, rows in batch.items()}
-
-    def advance(self, step: int, steps: int) -> None:
-        super().advance(step, steps)
-        for name in self.members:
-            self[name].advance(step, steps)
