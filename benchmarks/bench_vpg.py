@@ -30,7 +30,11 @@ def rllib(runners):
 WORKLOADS = {
     "vpg-cartpole": Workload(
         "CartPole-v1, 10 episodes an update, one hidden layer of 64",
-        {"graftrl": Contender(ours), "RLlib": Contender(rllib, "rllib", variants=(0, 1, 2))},
+        {
+            "graftrl": Contender(ours),
+            "RLlib": Contender(rllib, "rllib", variants=(0, 1)),  # One env, in the driver or in a runner.
+            "RLlib, two runners": Contender(rllib, "rllib", variants=(2,)),
+        },
         {("graftrl", "RLlib"): 20},
     )
 }

@@ -1,3 +1,4 @@
+from . import cli as cli
 from . import distributions as distributions
 from . import references as references
 from . import returns as returns
@@ -22,12 +23,14 @@ from .collector import Evaluation as Evaluation
 from .config import Coefficient as Coefficient
 from .config import Config as Config
 from .config import Count as Count
+from .config import Listed as Listed
 from .config import Probability as Probability
 from .config import Rate as Rate
 from .config import Reference as Reference
 from .config import Sizes as Sizes
 from .errors import GraftError as GraftError
 from .errors import notify as notify
+from .errors import suggest as suggest
 from .gym.collector import GymCollector as GymCollector
 from .hooks import API_VERSION as API_VERSION
 from .hooks import hookimpl as hookimpl
@@ -42,6 +45,7 @@ from .objective import Objective as Objective
 from .observations import Feature as Feature
 from .part import Context as Context
 from .policy import Policy as Policy
+from .run_folder import open_checkpoint as open_checkpoint
 from .schedule import Schedule as Schedule
 from .spaces import Spaces as Spaces
 from .target import Target as Target

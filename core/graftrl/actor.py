@@ -9,7 +9,9 @@ from torch import Tensor
 from graftrl import tree
 from graftrl.batch import Batch
 from graftrl.capture.accelerator import Accelerator
+from graftrl.errors import GraftError
 from graftrl.module import RLModule
+from graftrl.part import Context
 
 
 class Actor:
@@ -24,37 +26,49 @@ class Actor:
     ) -> None:
         self.module = module
         self._deterministic = deterministic
-        self._captured = (accelerator or Accelerator()).capture(name, self._act, self._enter)
-        self._inputs: dict[int, tuple[Any, Batch]] = {}
+        self._captured = (accelerator or Accelerator()).capture(name, self._act_into, self._enter)
+        self._slots: dict[int, tuple[Any, Any]] = {}
 
     def __call__(self, inputs: dict[str, Any], rows: int) -> dict[str, Any]:
-        # The tensors stay the same from step to step, which lets a capture run again unchecked.
-        if rows not in self._inputs:
-            tensors = tree.map(torch.tensor, inputs)
-            self._inputs[rows] = tree.map(Tensor.numpy, tensors), tensors
-        arrays, tensors = self._inputs[rows]
-        tree.map(np.copyto, arrays, inputs)
-        columns: dict[str, Any] = tree.map(_to_array, self._captured(tensors))
+        # Inputs and outputs pass through tensors that stay the same, so a capture runs again unchecked.
+        if rows not in self._slots:
+            self._make_slots(inputs, rows)
+        (given, found), tensors = self._slots[rows]
+        tree.map(_write, given, inputs)
+        self._captured(tensors)
+        columns: dict[str, Any] = tree.map(np.ndarray.copy, found)
         return columns
+
+    def _make_slots(self, inputs: dict[str, Any], rows: int) -> None:
+        given = tree.map(torch.tensor, inputs)
+        self._enter()
+        with torch.no_grad(), Context(device=self.module.device).stream("trial"):
+            found = tree.map(lambda column: torch.empty(column.shape, dtype=column.dtype), self._act(given))
+        for path, column in tree.items(found):
+            if column.shape[:1] != (rows,):
+                raise GraftError(f"Acting on {rows} rows gave a {path[0]!r} of shape {list(column.shape)}.")
+        if found.get("log_prob", torch.empty(rows)).dim() != 1:
+            raise GraftError("The dist's log_prob must be one number a row. Wrap torch's own in `Independent`.")
+        self._slots[rows] = tree.map(Tensor.numpy, (given, found)), (given, found)
 
     def initial_state(self, rows: int) -> Any:
         state = self.module.initial_state()
-        return (
-            None if state is None else tree.map(lambda part: np.stack([_to_array(part.detach().cpu())] * rows), state)
-        )
+        return None if state is None else tree.map(lambda part: np.stack([part.detach().cpu().numpy()] * rows), state)
 
     def _enter(self) -> None:
         if self.module.training:
             self.module.eval()
 
-    def _act(self, batch: Batch) -> Batch:
-        away = self.module.device.type != "cpu"
-        batch = tree.map(lambda column: column.to(self.module.device), batch) if away else dict(batch)
+    def _act(self, given: Batch) -> Batch:
+        device = self.module.device
+        batch = dict(given) if device.type == "cpu" else tree.map(lambda column: column.to(device), given)
         columns = self.module.act(batch, self._deterministic)
-        columns["env_action"] = self.module.actions.to_env(columns["action"])
-        return tree.map(lambda column: column.cpu(), columns) if away else columns
+        return columns | {"env_action": self.module.actions.to_env(columns["action"])}
+
+    def _act_into(self, slots: tuple[Batch, Batch]) -> tuple[()]:
+        tree.map(lambda slot, column: slot.copy_(column), slots[1], self._act(slots[0]))
+        return ()
 
 
-def _to_array(tensor: Tensor) -> np.ndarray:
-    # Copied, since an output may be a view of an input or a parameter, and a tensor is costly to keep.
-    return (tensor.detach() if tensor.requires_grad else tensor).numpy().copy()
+def _write(slot: np.ndarray, values: np.ndarray) -> None:
+    slot[...] = values

@@ -45,6 +45,9 @@ def make(
     folder = _new_folder(out)
     with _closed_on_error(resolved, callbacks, quiet) as made:
         made.folder = folder
+        if "steps" not in given and (steps := made.collector.budget()) is not None:
+            made.config = made.config.model_copy(update={"steps": steps})
+            resolved.configs["algorithm"] = resolved.configs["algorithm"].model_copy(update={"steps": steps})
         if made.config.init_from is not None:
             load_part("module", made.module, open_checkpoint(_path(made.config.init_from))["module"])
     return made

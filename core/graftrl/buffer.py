@@ -77,7 +77,7 @@ class RolloutBuffer(Buffer[Batch]):
         valid = item["valid"].cpu().numpy()
         places = np.where(valid, np.arange(valid.size).reshape(valid.shape), -1)
         length = self.config.sequence_length if "state" in item else 1
-        places = np.pad(places, ((0, -len(places) % length), (0, 0)), constant_values=-1)
+        places = np.concatenate([places, np.full((-len(places) % length, places.shape[1]), -1)])
         # Each column is one row or one sequence, as places in the storage, with -1 for padding.
         units = places.reshape(-1, length, places.shape[1]).swapaxes(0, 1).reshape(length, -1)
         self._units = units[:, (units >= 0).any(0)]

@@ -64,6 +64,10 @@ class Collector(Part, abc.ABC):
     def evaluate(self, module: RLModule, episodes: int, deterministic: bool = True) -> Evaluation:
         """Score the module without changing any state of the run."""
 
+    def budget(self) -> int | None:
+        """The steps of a new run that is given none, where the source has a natural length."""
+        return None
+
     def metrics(self) -> dict[str, Any]:
         return {}
 

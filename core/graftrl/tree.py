@@ -4,14 +4,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 Path = tuple[Any, ...]
+_NESTS = (dict, tuple)
 
 
 def map(function: Callable[..., Any], nest: Any, *others: Any) -> Any:
     """`function` of each leaf of `nest`, and of the leaves at the same place in `others`."""
     if isinstance(nest, dict):
-        if others:
-            return {key: map(function, item, *[other[key] for other in others]) for key, item in nest.items()}
-        return {key: map(function, item) for key, item in nest.items()}
+        mapped = {}
+        for key, item in nest.items():  # This runs several times an env step, so leaves are not recursed into.
+            rest = [other[key] for other in others] if others else ()
+            mapped[key] = map(function, item, *rest) if isinstance(item, _NESTS) else function(item, *rest)
+        return mapped
     if isinstance(nest, tuple):
         return tuple([map(function, item, *[other[i] for other in others]) for i, item in enumerate(nest)])
     return function(nest, *others)
@@ -19,7 +22,7 @@ def map(function: Callable[..., Any], nest: Any, *others: Any) -> Any:
 
 def items(nest: Any, path: Path = ()) -> list[tuple[Path, Any]]:
     """Each leaf, with the keys that lead to it."""
-    if isinstance(nest, dict | tuple):
+    if isinstance(nest, _NESTS):
         children = nest.items() if isinstance(nest, dict) else enumerate(nest)
         return [found for key, item in children for found in items(item, (*path, key))]
     return [(path, nest)]

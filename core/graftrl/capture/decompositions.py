@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch._inductor.inductor_prims import force_stride_order
 
+_THIN_PRODUCT = 8192
+
 # The rational approximation of tanh that Eigen and XLA use for float32, as polynomials in x².
 _TANH_SATURATES = 7.90531110763549805
 _TANH_ABOVE = (
@@ -45,6 +47,18 @@ def _norms(tensors: list[Tensor], ord: float = 2, dtype: torch.dtype | None = No
     return [torch.linalg.vector_norm(tensor, ord, dtype=dtype) for tensor in tensors]
 
 
+def _product(left: Tensor, right: Tensor) -> Any:
+    """A matrix product so thin that calling BLAS would cost more than the arithmetic."""
+    if left.dtype != torch.float32 or not left.is_cpu or left.numel() * right.shape[1] > _THIN_PRODUCT:
+        return NotImplemented
+    return _stored((left.unsqueeze(-1) * right).sum(1))
+
+
+def _affine(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> Any:
+    product = NotImplemented if scales else _product(left, right)
+    return product if product is NotImplemented else product + bias
+
+
 def _stored(value: Tensor) -> Tensor:
     stored: Tensor = force_stride_order(value, value.stride())
     return stored
@@ -52,6 +66,8 @@ def _stored(value: Tensor) -> Tensor:
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.tanh.default: tanh,
+    torch.ops.aten.mm.default: _product,
+    torch.ops.aten.addmm.default: _affine,
     torch.ops.aten.pow.Scalar: _power,
     torch.ops.aten._foreach_norm.Scalar: _norms,
 }

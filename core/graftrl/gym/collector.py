@@ -177,8 +177,12 @@ class GymCollector(Collector):
             envs = EnvStream(env, _seeds(context, env))
             module.spaces.check_same(envs.spaces)
             actor = Actor(module, deterministic=deterministic)
-            collections.deque(_play(envs, actor, actor.initial_state(envs.count), None, episodes, 0), maxlen=0)
+            for row, _ in _play(envs, actor, actor.initial_state(envs.count), None, episodes, 0):
+                self.watch(row)
         return Evaluation([score for score, _ in envs.finished], [length for _, length in envs.finished])
+
+    def watch(self, row: dict[str, Any]) -> None:
+        """Sees each step of an evaluation, as `[N]` arrays with a rollout's column names."""
 
     def metrics(self) -> dict[str, Any]:
         means: list[Any] = [statistics.fmean(column) for column in zip(*self._recent, strict=True)] or [None, None]

@@ -33,7 +33,7 @@ class InProcess(SyncVectorEnv):
                 obs, rewards[i], terminated, truncated, info = env.step(each[i])
                 if terminated or truncated:
                     terminations[i], truncations[i] = terminated, truncated
-                    infos = self._add_info(infos, {"final_obs": obs, "final_info": info}, i)
+                    infos = self._add_info(infos, {"final_obs": obs} | ({"final_info": info} if info else {}), i)
                     obs, info = env.reset()
                 if self._plain and getattr(obs, "shape", None) == self._shape:
                     self._observations[i] = obs

@@ -64,16 +64,14 @@ class EnvStream:
     def step(self, actions: Any) -> dict[str, Any]:
         obs, reward, terminated, truncated, info = self.env.step(actions)
         valid = self._live
-        row = {
-            "reward": np.array(reward, np.float64),
-            "terminated": np.array(terminated, bool),
-            "truncated": np.array(truncated, bool),
-            "valid": valid,
-        }
-        done = row["terminated"] | row["truncated"]
+        if not self.tracked:  # Another's vector env may reuse its arrays, and pay on a step that is no transition.
+            reward = np.where(valid, reward, 0).astype(np.float64)
+            terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
+        row = {"reward": reward, "terminated": terminated, "truncated": truncated, "valid": valid}
+        done = terminated | truncated
         ended = done.nonzero()[0]
         self._fresh = False
-        np.add(self.returns, row["reward"], out=self.returns, where=valid is self._everyone or valid)
+        self.returns += reward
         self.lengths += valid
         for name in self._info_columns:
             row[name] = self._info_column(name, info, valid, ended)
@@ -89,12 +87,13 @@ class EnvStream:
 
     def _end_episodes(self, done: np.ndarray, info: dict[str, Any], valid: np.ndarray) -> dict[str, Any]:
         """Part the last view of the episodes that ended, which is returned, from the first of the next."""
-        after = tree.map(np.copy, self.now)
-        for i in (done & valid).nonzero()[0]:
+        after = tree.map(np.ndarray.copy, self.now)
+        ended = done & valid
+        for i in ended.nonzero()[0].tolist():
             self.finished.append((float(self.returns[i]), int(self.lengths[i])))
             self.returns[i] = self.lengths[i] = 0
         if self._episodes_left is not None:
-            self._episodes_left -= done & valid
+            self._episodes_left -= ended
             self._live = self._episodes_left > 0
         if self._mode is AutoresetMode.SAME_STEP:
             for i in done.nonzero()[0]:
@@ -113,7 +112,7 @@ class EnvStream:
         return after  # type: ignore[no-any-return]
 
     def _stored(self, obs: Any) -> Any:
-        return tree.map(lambda dtype, leaf: np.array(leaf, dtype), self._dtypes, obs)
+        return tree.map(_copy_as, self._dtypes, obs)
 
     def _view(self, obs: Any, info: dict[str, Any], needed: np.ndarray) -> dict[str, Any]:
         view = {"obs": self._stored(obs)}
@@ -191,6 +190,10 @@ def check_finite(what: str, values: Any, valid: np.ndarray, steps: int) -> None:
                     f"Env {row % valid.shape[-1]} gave a NaN or infinite {what} at step "
                     f"{steps + int(valid.ravel()[:row].sum()) + 1:,} of the run. Nothing has been trained on it."
                 )
+
+
+def _copy_as(dtype: Any, values: Any) -> np.ndarray:
+    return np.array(values, dtype)
 
 
 def _of_env(info: dict[str, Any], name: str, i: Any) -> Any:
