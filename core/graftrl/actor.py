@@ -27,9 +27,10 @@ class Actor:
         self.module = module
         self._deterministic = deterministic
         self._captured = (accelerator or Accelerator()).capture(name, self._act_into, self._enter)
-        self._slots: dict[int, tuple[Any, Any]] = {}
+        self._slots: dict[int | tuple[int, ...], tuple[Any, Any]] = {}
 
-    def __call__(self, inputs: dict[str, Any], rows: int) -> dict[str, Any]:
+    def __call__(self, inputs: dict[str, Any], rows: int | tuple[int, ...]) -> dict[str, Any]:
+        """`rows` is their number or, for a `MultiRLModule`, the number that each member in `inputs` has."""
         # Inputs and outputs pass through tensors that stay the same, so a capture runs again unchecked.
         if rows not in self._slots:
             self._make_slots(inputs, rows)
@@ -39,16 +40,13 @@ class Actor:
         columns: dict[str, Any] = tree.map(np.ndarray.copy, found)
         return columns
 
-    def _make_slots(self, inputs: dict[str, Any], rows: int) -> None:
+    def _make_slots(self, inputs: dict[str, Any], rows: int | tuple[int, ...]) -> None:
         given = tree.map(torch.tensor, inputs)
         self._enter()
         with torch.no_grad(), Context(device=self.module.device).stream("trial"):
             found = tree.map(lambda column: torch.empty(column.shape, dtype=column.dtype), self._act(given))
-        for path, column in tree.items(found):
-            if column.shape[:1] != (rows,):
-                raise GraftError(f"Acting on {rows} rows gave a {path[0]!r} of shape {list(column.shape)}.")
-        if found.get("log_prob", torch.empty(rows)).dim() != 1:
-            raise GraftError("The dist's log_prob must be one number a row. Wrap torch's own in `Independent`.")
+        for columns, count in [(found, rows)] if isinstance(rows, int) else zip(found.values(), rows, strict=True):
+            _check_shapes(columns, count)
         self._slots[rows] = tree.map(Tensor.numpy, (given, found)), (given, found)
 
     def initial_state(self, rows: int) -> Any:
@@ -62,12 +60,19 @@ class Actor:
     def _act(self, given: Batch) -> Batch:
         device = self.module.device
         batch = dict(given) if device.type == "cpu" else tree.map(lambda column: column.to(device), given)
-        columns = self.module.act(batch, self._deterministic)
-        return columns | {"env_action": self.module.actions.to_env(columns["action"])}
+        return self.module.with_env_action(self.module.act(batch, self._deterministic))
 
     def _act_into(self, slots: tuple[Batch, Batch]) -> tuple[()]:
         tree.map(lambda slot, column: slot.copy_(column), slots[1], self._act(slots[0]))
         return ()
+
+
+def _check_shapes(columns: Batch, rows: int) -> None:
+    for path, column in tree.items(columns):
+        if column.shape[:1] != (rows,):
+            raise GraftError(f"Acting on {rows} rows gave a {path[0]!r} of shape {list(column.shape)}.")
+    if columns.get("log_prob", torch.empty(rows)).dim() != 1:
+        raise GraftError("The dist's log_prob must be one number a row. Wrap torch's own in `Independent`.")
 
 
 def _write(slot: np.ndarray, values: np.ndarray) -> None:

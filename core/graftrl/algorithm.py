@@ -12,6 +12,7 @@ import torch
 from pydantic import Field
 
 from graftrl import hardware, signals
+from graftrl.assembly import Assembly, assembly_of
 from graftrl.batch import Batch
 from graftrl.buffer import Buffer
 from graftrl.capture.accelerator import Accelerator
@@ -24,13 +25,15 @@ from graftrl.part import Context, Part
 from graftrl.progress import ProgressDisplay
 from graftrl.registry import registry
 from graftrl.run_folder import History, RunFolder
-from graftrl.settings import Settings
+from graftrl.settings import KINDS, Settings
 
 
 class Algorithm(Part):
     """A subclass names its parts and their settings in `defaults`. Make one with `graftrl.make`."""
 
     defaults: ClassVar[Mapping[str, Any]] = {"collector": "graftrl/gym", "buffer": "graftrl/rollout"}
+    kinds: ClassVar[Sequence[str]] = tuple(KINDS)
+    """The parts that the run's settings choose. An algorithm that leaves one out makes its own."""
 
     class Config(Part.Config):
         steps: Count = 100_000
@@ -60,6 +63,7 @@ class Algorithm(Part):
 
     config: Config
     collector: Collector
+    assembly: Assembly
     module: RLModule
     learner: Learner
     buffer: Buffer[Any]
@@ -91,12 +95,27 @@ class Algorithm(Part):
             raise
         self._threads = self.config.threads or hardware.best_threads(self.module)
 
+    @classmethod
+    def complete(cls, settings: Settings, given: Mapping[str, Any]) -> Settings:
+        """Check and complete what spans several parts. `given` is what the caller has just written.
+
+        A `Config` with `extra="allow"` holds the settings that no part has claimed. Code that settings
+        name must be resolved here or in a `Config`, where a checkpoint's references need trust.
+        """
+        return settings
+
+    def budget(self) -> int | None:
+        """The steps of a new run that is given none. None leaves the setting's default."""
+        return self.collector.budget()
+
     def setup(self) -> None:
         """Make the parts."""
         self.collector = self.settings.build("collector", self.context)
-        self.module = self.settings.build("module", self.collector.spaces, self.context)
-        self.learner = self.settings.build("learner", self.module, self.context)
-        self.buffer = self.settings.build("buffer", self.context)
+        spaces = self.collector.spaces
+        self.assembly = assembly_of(spaces)(self.settings, spaces, self.context)
+        self.module = self.assembly.module()
+        self.learner = self.assembly.learner(self.module)
+        self.buffer = self.assembly.buffer()
 
     def step(self) -> None:
         """The loop. Override this only if the order of work really differs."""
@@ -117,8 +136,7 @@ class Algorithm(Part):
 
     def learn(self, learner: Learner, buffer: Buffer[Any]) -> None:
         """Update on each batch that the buffer gives, unless an update says to stop."""
-        own_update = type(learner).update is not Learner.update
-        with contextlib.nullcontext() if own_update else self.accelerator.steady():
+        with self.accelerator.steady() if learner.steady else contextlib.nullcontext():
             for batch in buffer.batches(version=self.version):
                 update = learner.update(batch)
                 buffer.feedback(batch, update)
@@ -128,6 +146,16 @@ class Algorithm(Part):
     @property
     def steps(self) -> int:
         return self.collector.steps
+
+    @property
+    def steps_left(self) -> int:
+        """How long the present work goes on. `train` ends when there are none."""
+        return self.config.steps - self.steps
+
+    @property
+    def steady(self) -> bool:
+        """Whether `step` changes only tensors, or calls `accelerator.doubt` when it may have changed more."""
+        return type(self).step is Algorithm.step and self.learner.steady
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -150,7 +178,10 @@ class Algorithm(Part):
 
     def train(self, until: int | None = None) -> Self:
         """Train until the budget is spent, or to the first iteration's end past `until` steps."""
-        end = self.config.steps if until is None else until
+
+        def over() -> bool:
+            return self._stopping or (self.steps_left <= 0 if until is None else self.steps >= until)
+
         self._stopping = self.accelerator.interrupted = False
         with contextlib.ExitStack() as stack:
             stack.enter_context(hardware.threads(self._threads))
@@ -164,9 +195,9 @@ class Algorithm(Part):
             stack.callback(setattr, self, "_training", False)
             self._emit("graftrl_start")
             stack.callback(self._emit, "graftrl_end")
-            while self.steps < end and not self._stopping:
+            while not over():
                 due = self._iterate()
-                if self.folder is not None and (due or self._stopping or self.steps >= end):
+                if self.folder is not None and (due or over()):
                     self._checkpoint(self.folder)
         return self
 
@@ -175,14 +206,13 @@ class Algorithm(Part):
         began, before = time.perf_counter(), self.steps
         for part in (self, *self.parts().values()):
             part.advance(before, self.config.steps)
-        stock = type(self).step is Algorithm.step and type(self.learner).update is Learner.update
-        with self._random, self.accelerator.steady() if stock else contextlib.nullcontext():
+        with self._random, self.accelerator.steady() if self.steady else contextlib.nullcontext():
             self.step()
-            while self.steps - before < self.config.iteration_steps and self.steps < self.config.steps:
+            while self.steps - before < self.config.iteration_steps and self.steps_left > 0:
                 self.step()
         self.version += 1
         if self.accelerator.mode == "auto" and hardware.gains_from_capture(self.learner):
-            self.accelerator.review((self.config.steps - self.steps) / max(self.steps - before, 1))
+            self.accelerator.review(self.steps_left / max(self.steps - before, 1))
         self._seconds += time.perf_counter() - began
 
         def passed(period: int | None) -> bool:

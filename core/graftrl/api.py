@@ -9,6 +9,7 @@ import numpy as np
 
 from graftrl import config_file, hardware, references, run_folder
 from graftrl.algorithm import Algorithm, load_part
+from graftrl.assembly import assembly_of
 from graftrl.checkpoint import Checkpoint
 from graftrl.collector import Evaluation
 from graftrl.module import RLModule
@@ -45,11 +46,13 @@ def make(
     folder = _new_folder(out)
     with _closed_on_error(resolved, callbacks, quiet) as made:
         made.folder = folder
-        if "steps" not in given and (steps := made.collector.budget()) is not None:
+        if "steps" not in given and (steps := made.budget()) is not None:
             made.config = made.config.model_copy(update={"steps": steps})
             resolved.configs["algorithm"] = resolved.configs["algorithm"].model_copy(update={"steps": steps})
         if made.config.init_from is not None:
             load_part("module", made.module, open_checkpoint(_path(made.config.init_from))["module"])
+        if hasattr(made, "assembly"):  # A subclass's `setup` may do without one.
+            made.assembly.initialize(made.module)
     return made
 
 
@@ -86,13 +89,15 @@ def load(
     return made
 
 
-def load_policy(path: str | Path, checkpoint: str = "last", *, trust: bool = False, **settings: Any) -> Any:
-    """A saved run's `Policy`. It needs neither the env nor the learner."""
+def load_policy(
+    path: str | Path, checkpoint: str = "last", *, policy: str | None = None, trust: bool = False, **settings: Any
+) -> Any:
+    """A saved run's `Policy`, or of several the one named `policy`. It needs neither the env nor the learner."""
     saved = open_checkpoint(_path(path), checkpoint)
     context = Context(device=hardware.device(settings.pop("device", "cpu")))
-    with _trusted(trust, settings, "load_policy", path):
-        resolved = resolve(settings, saved["settings"], kinds=["module"])
-    module = _load_module(saved, resolved, context)
+    with _trusted(trust, settings, "load_policy", path), context.stream("weights"):
+        module, state = assembly_of(Spaces.parse(saved["spaces"])).reopen(saved, settings, context, policy)
+    _restore(module, state, saved)
     return registry().find("policy", module.spaces.policy).load()(module)
 
 
@@ -115,7 +120,10 @@ def evaluate(
         before.pop("collector.eval_env", None)  # The env that is asked for is the one to evaluate on.
     with _trusted(trust, settings, "evaluate", path):
         resolved = resolve(settings, before, kinds=["collector", "module"])
-    module = _load_module(saved, resolved, context)
+    spaces = Spaces.parse(saved["spaces"])
+    with context.stream("weights"):
+        module = assembly_of(spaces)(resolved, spaces, context).module()
+    _restore(module, saved["module"], saved)
     with contextlib.closing(resolved.build("collector", context)) as collector:  # noqa: SIM117
         with hardware.threads(hardware.best_threads(module)):
             evaluation: Evaluation = collector.evaluate(module, episodes, deterministic)
@@ -134,12 +142,9 @@ def _new_folder(out: str | Path | None) -> RunFolder | None:
     return folder
 
 
-def _load_module(saved: Checkpoint, resolved: Settings, context: Context) -> RLModule:
-    with context.stream("weights"):
-        module: RLModule = resolved.build("module", Spaces.parse(saved["spaces"]), context)
-    load_part("module", module, saved["module"])
+def _restore(module: RLModule, state: Any, saved: Checkpoint) -> None:
+    load_part("module", module, state)
     module.advance(saved["run"]["steps"], saved["settings"]["steps"])
-    return module
 
 
 @contextlib.contextmanager

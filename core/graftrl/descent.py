@@ -18,9 +18,11 @@ LEAST_TRACED_RATE = 1e-20
 class Descent:
     """The end of an update, run by an optimiser eagerly or, as a capture's `Tail`, on stand-in tensors."""
 
-    def __init__(self, optimizer: Optimizer, max_grad_norm: float | None) -> None:
+    def __init__(self, optimizer: Optimizer, max_grad_norm: float | None, sums: dict[Tensor, Tensor]) -> None:
         self.optimizer = optimizer
         self.max_grad_norm = max_grad_norm
+        self.sums = {parameter: sums[parameter] for parameter in _parameters(optimizer) if parameter in sums}
+        """Where the gradients of shared parameters are added. Those are not stepped here."""
         self.stepped = False
 
     def __call__(self, reduced: dict[str, Any]) -> dict[str, Any]:
@@ -41,6 +43,10 @@ class Descent:
     def step(self, reduced: dict[str, Any]) -> dict[str, Any]:
         safe, outcome = self._clip(reduced)
         if safe:
+            for parameter, total in self.sums.items():
+                if parameter.grad is not None:
+                    total.add_(parameter.grad)
+                    parameter.grad = None
             self.optimizer.step()
             self.stepped = True
         return outcome
@@ -70,6 +76,7 @@ class Descent:
                 "settings": {name: value for name, value in group.items() if isinstance(value, Tensor)},
                 "params": tuple(group["params"]),
                 "state": tuple(state.get(parameter, {}) for parameter in group["params"]),
+                "sums": tuple(self.sums.get(parameter, ()) for parameter in group["params"]),
             }
             for group in self.optimizer.param_groups
         )
@@ -106,8 +113,10 @@ class Descent:
                 if isinstance(group["lr"], Tensor):
                     group["lr"] = group["lr"].clamp(min=LEAST_TRACED_RATE)
                 group["params"] = []
-                for parameter, state in zip(given["params"], given["state"], strict=True):
-                    if parameter.grad is not None:
+                for parameter, state, total in zip(given["params"], given["state"], given["sums"], strict=True):
+                    if parameter.grad is not None and isinstance(total, Tensor):
+                        total.add_(torch.where(safe, parameter.grad, 0))
+                    elif parameter.grad is not None:
                         old.append((parameter, state))
                         new.append(tree.map(lambda tensor: tensor.detach().clone(), old[-1]))
                         stand_in, optimizer.state[stand_in] = new[-1]

@@ -47,9 +47,10 @@ class Learner(nn.Module, Part):
         self._updates = 0
         self.setup()
         self.to(self.context.device)
+        self._learners = [layer for layer in self.modules() if isinstance(layer, Learner)]
         self._targets = [layer for layer in self.modules() if isinstance(layer, Target)]
         self._steppers = [
-            Stepper(objective, self.config.max_grad_norm, self.context.accelerator, self._enter_training)
+            Stepper(objective, self.config.max_grad_norm, self.context, self._enter_training)
             for objective in self.objectives()
         ]
 
@@ -59,6 +60,11 @@ class Learner(nn.Module, Part):
         if torch.compiler.is_dynamo_compiling():
             raise RuntimeError("it reads `updates`, which changes at every step")
         return self._updates
+
+    @property
+    def steady(self) -> bool:
+        """Whether `update` is known to change nothing but tensors, so that captures need no check between calls."""
+        return type(self).update is Learner.update
 
     def setup(self) -> None:
         """Make what the learner has beside the module: `Target` networks, parameters, layers."""
@@ -96,7 +102,9 @@ class Learner(nn.Module, Part):
 
     def update(self, batch: Any) -> Update:
         """Take a gradient step on each objective that is due, then move the target networks."""
-        updates = self.__dict__["_updates"] = self._updates + 1  # Module.__setattr__ is slow for a hot path.
+        updates = self._updates + 1
+        for learner in self._learners:  # One that is a layer of this one counts this one's updates.
+            learner.__dict__["_updates"] = updates  # Module.__setattr__ is slow for a hot path.
         pieces = self.split(batch)
         priority = None
         for stepper in self._steppers:

@@ -135,6 +135,10 @@ class RLModule(nn.Module, Part):
             columns["next_state"] = outputs["state"]
         return columns | outputs["columns"] if "columns" in outputs else columns
 
+    def with_env_action(self, columns: Batch) -> Batch:
+        """What `act` gave, with the action in the env's units as `env_action`."""
+        return columns | {"env_action": self.actions.to_env(columns["action"])}
+
 
 def _choose(rows: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     return torch.where(rows.view(-1, *[1] * (chosen.dim() - 1)), chosen, other)

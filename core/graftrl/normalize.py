@@ -16,6 +16,8 @@ class Normalizer(nn.Module):
     def __init__(self, shape: tuple[int, ...] = (), centre: bool = True) -> None:
         super().__init__()
         self.centre = centre
+        self.frozen = False
+        """While true, the statistics stay as they are."""
         self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
         self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
         self.variance = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
@@ -27,7 +29,7 @@ class Normalizer(nn.Module):
 
     def record(self, rows: Tensor) -> None:
         """Merge the moments of `[B, *shape]` rows into the running ones (Chan et al., 1979)."""
-        if len(rows):
+        if len(rows) and not self.frozen:
             variance, mean = torch.var_mean(rows.double(), 0, correction=0)
             self.count.add_(len(rows))
             share, gap = len(rows) / self.count, mean - self.mean
@@ -35,6 +37,8 @@ class Normalizer(nn.Module):
             self.variance.add_(share * (variance - self.variance + (1 - share) * gap.square()))
 
     def commit(self) -> None:
+        if self.frozen:
+            return
         if self.centre:
             self.shift.copy_(self.mean)
         # What has never varied has no scale to divide by.

@@ -15,10 +15,10 @@ from torch.optim import Optimizer
 from graftrl import tree
 from graftrl.batch import Batch, Rows, gathered
 from graftrl.broadcasting import BroadcastCheck
-from graftrl.capture.accelerator import Accelerator
 from graftrl.descent import Descent
 from graftrl.errors import GraftError, notify
 from graftrl.loss import Loss
+from graftrl.part import Context
 
 REPORTS_HELD = 1000
 """Metrics are added up this many updates at a time, which costs less than adding each."""
@@ -41,14 +41,14 @@ class Stepper:
         self,
         objective: Objective,
         max_grad_norm: float | None,
-        accelerator: Accelerator,
+        context: Context,
         enter: Callable[[], None],
     ) -> None:
         self.objective = objective
-        self._descent = Descent(objective.optimizer, max_grad_norm)
+        self._descent = Descent(objective.optimizer, max_grad_norm, context.gradient_sums)
         self._enter = enter
         self._name = f"the {objective.name} update" if objective.name else "the update"
-        self._captured = accelerator.capture(self._name, self._evaluate, enter, self._descent)
+        self._captured = context.accelerator.capture(self._name, self._evaluate, enter, self._descent)
         self._held: Any = None
         self._reports: dict[tuple[tuple[str, ...], ...], list[Tensor]] = {}
 

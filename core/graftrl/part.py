@@ -20,6 +20,8 @@ class Context:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     seeds: np.random.SeedSequence = field(default_factory=np.random.SeedSequence)
     accelerator: Accelerator = field(default_factory=Accelerator)
+    gradient_sums: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
+    """Parameters that several learners train. Each adds its gradient here, and leaves the step to their owner."""
 
     def spawn(self, name: str) -> Self:
         """A context with seeds of its own. They depend on `name`, not on the order of spawning."""

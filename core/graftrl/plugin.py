@@ -8,5 +8,6 @@ def graftrl_parts() -> dict[str, dict[str, str]]:
     return {
         "collector": {"gym": "graftrl:GymCollector"},
         "buffer": {"rollout": "graftrl:RolloutBuffer"},
+        "assembly": {"single": "graftrl:Assembly"},
         "policy": {"gym": "graftrl:Policy"},
     }

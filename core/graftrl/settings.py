@@ -59,7 +59,10 @@ def resolve(
         for name, reason in configs[kind].unused().items():
             if (kind, name) in asked_for:
                 raise GraftError(f"The setting '{_prefix(kind)}{name}' would have no effect: {reason}.")
-    return Settings(classes, configs)
+    resolved = Settings(classes, configs)
+    if kinds is None:
+        resolved = classes["algorithm"].complete(resolved, given)
+    return resolved
 
 
 def outline(kind: str, name: str) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
@@ -135,7 +138,7 @@ def _choose(settings: dict[str, Any], kinds: Sequence[str] | None) -> tuple[dict
         classes["algorithm"] = find_class("algorithm", settings.get("algorithm"))
         for base in reversed(classes["algorithm"].__mro__):
             defaults |= flatten(vars(base).get("defaults", {}))
-    for kind in KINDS if kinds is None else kinds:
+    for kind in classes["algorithm"].kinds if kinds is None else kinds:
         classes[kind] = find_class(kind, (defaults | settings).get(_choice(kind)))
     return classes, defaults
 
@@ -144,7 +147,7 @@ def _route(
     settings: dict[str, Any], classes: dict[str, Any], values: dict[str, dict[str, Any]], strict: bool
 ) -> set[tuple[str, str]]:
     """Put each setting among its part's `values`. Returns the kinds and fields that were set."""
-    choices = [_choice(kind) for kind in ("algorithm", *KINDS)]
+    choices = [_choice(kind) for kind in (classes if "algorithm" in classes else ("algorithm", *KINDS))]
     routed = set()
     for name, value in settings.items():
         for kind, path in [] if name in choices else _owners(name, classes, strict):
@@ -165,6 +168,9 @@ def _owners(name: str, classes: dict[str, Any], strict: bool) -> list[tuple[str,
     owners = [kind for kind in candidates if field in fields[kind]]
     if "algorithm" in owners:
         owners = ["algorithm"]  # The run's own settings have no longer name to be told apart by.
+    takes_rest = "algorithm" in classes and classes["algorithm"].Config.model_config["extra"] == "allow"
+    if takes_rest and not owners and name.partition(".")[0] not in classes:
+        return [("algorithm", [name])]
     if strict and len(owners) > 1:
         names = " or ".join(f"'{kind}.{name}'" for kind in owners)
         raise GraftError(f"The setting {name!r} is ambiguous. Write {names}.")

@@ -23,6 +23,10 @@ class Spaces:
     """The registered part that `load_policy` wraps the module in."""
     extra: dict[str, Any] = field(default_factory=dict)
     """Whatever else a collector tells its modules and policies, as plain data and arrays."""
+    assembly: str = "graftrl/single"
+    """The registered part that makes the module, learner and buffer."""
+    members: dict[str, "Spaces"] = field(default_factory=dict)
+    """The spaces of each member of a `MultiRLModule`."""
 
     def __post_init__(self) -> None:
         nest(self.observation, "observation")
@@ -30,17 +34,21 @@ class Spaces:
 
     def check_same(self, found: "Spaces") -> None:
         """Refuse an env that a module built for these spaces does not fit."""
+        for name in self.members.keys() & found.members.keys():
+            self.members[name].check_same(found.members[name])
         for name in ("observation", "action", "masked"):
             if (mine := getattr(self, name)) != (theirs := getattr(found, name)):
                 raise GraftError(f"The policy was made for {name}={mine}, but this env has {name}={theirs}.")
 
     def dump(self) -> dict[str, Any]:
-        return vars(self) | {"observation": _dump(self.observation), "action": _dump(self.action)}
+        members = {name: member.dump() for name, member in self.members.items()}
+        return vars(self) | {"observation": _dump(self.observation), "action": _dump(self.action), "members": members}
 
     @classmethod
     def parse(cls, dumped: dict[str, Any]) -> Self:
-        observation, action = _parse(dumped["observation"]), _parse(dumped["action"])
-        return cls(observation, action, dumped["masked"], dumped["policy"], dumped["extra"])
+        parsed: dict[str, Any] = {name: _parse(dumped[name]) for name in ("observation", "action")}
+        parsed["members"] = {name: cls.parse(member) for name, member in dumped.get("members", {}).items()}
+        return cls(**dumped | parsed)
 
 
 def nest(space: Space[Any], where: str = "space") -> Any:

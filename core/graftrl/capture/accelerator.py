@@ -47,11 +47,22 @@ class Accelerator:
         self.spell: object = None
         """Stands for a stretch of time in which no Python state changes. None outside such a stretch."""
         self._break_even: dict[str, int] = {}
+        self._owner = ""
+
+    @contextlib.contextmanager
+    def owned_by(self, owner: str) -> Iterator[None]:
+        """Captures made in this block are counted and chosen apart from others of the same name."""
+        outer, self._owner = self._owner, f" of {owner}{self._owner}"
+        try:
+            yield
+        finally:
+            self._owner = outer
 
     def capture(
         self, name: str, function: Callable[[Any], Any], enter: Callable[[], None], tail: Tail | None = None
     ) -> "Captured":
         """`function`, then `tail`, as one callable. `enter` sets up for Python to run: train or eval mode."""
+        name += self._owner
         self._break_even[name] = BREAK_EVEN_FORWARDS if tail is None else BREAK_EVEN_UPDATES
         return Captured(self, name, function, enter, tail)
 

@@ -11,7 +11,6 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic
-import torch
 from gymnasium.vector import VectorEnv
 
 from graftrl import tree
@@ -25,6 +24,7 @@ from graftrl.gym.stream import EnvStream, check_finite
 from graftrl.gym.tracked import MAX_EPISODE_STEPS
 from graftrl.module import RLModule
 from graftrl.part import Context
+from graftrl.rollout import finish_rollout
 from graftrl.spaces import MASK, Spaces
 
 RECENT_EPISODES = 100
@@ -80,14 +80,23 @@ class GymCollector(Collector):
         self._recent: collections.deque[tuple[float, int]] = collections.deque(maxlen=RECENT_EPISODES)
         self._closing = contextlib.ExitStack()
 
+    def observed_info(self) -> tuple[str, ...]:
+        """Keys of the info that comes with each observation, a reset's too, to give the actor beside `obs`."""
+        return ()
+
+    def make_actor(self, module: RLModule) -> Actor:
+        """What chooses the actions of a rollout. Whatever it returns besides `env_action` becomes columns."""
+        return Actor(module, self.context.accelerator)
+
     @functools.cached_property
     def envs(self) -> EnvStream:
         count = min(self.config.num_envs, self.config.episodes or self.config.num_envs)
-        recipe = Recipe(self.config.env, self.config.env_kwargs, self.config.wrappers, self.config.info_columns)
+        kept = self.config.info_columns, self.observed_info()
+        recipe = Recipe(self.config.env, self.config.env_kwargs, self.config.wrappers, *kept)
         env = recipe.vector(count, self.config.vector)
         if not isinstance(recipe.env, VectorEnv):  # The caller closes their own.
             self._closing.callback(env.close)
-        return EnvStream(env, _seeds(self.context.spawn("envs"), env), self.config.info_columns)
+        return EnvStream(env, _seeds(self.context.spawn("envs"), env), *kept)
 
     @property
     def spaces(self) -> Spaces:
@@ -96,7 +105,7 @@ class GymCollector(Collector):
     def collect(self, module: RLModule) -> Batch:
         envs = self.envs
         if self._actor is None or self._actor.module is not module:
-            self._actor = Actor(module, self.context.accelerator)
+            self._actor = self.make_actor(module)
             self._initial = self._actor.initial_state(envs.count)
         if self._initial is not None:
             self._initial = self._actor.initial_state(envs.count)  # It may be learned.
@@ -121,40 +130,9 @@ class GymCollector(Collector):
         for name in ("reward", *self.config.info_columns):
             check_finite(name, columns[name], valid, self.steps)
         check_finite("observation", columns["next_obs"], valid, self.steps)
-        if "weight" in columns and (columns["weight"][valid] < 0).any():
-            raise GraftError("The env's info has a negative weight.")
+        rollout, self._discounted = finish_rollout(columns, module, self.context, self._discounted)
         self.steps += count
-        if module.reward_normalizer is not None:
-            columns["reward"] = self._normalized_reward(columns, module)
-        columns["reward"] = columns["reward"].astype(np.float32)
-        columns["discount"] = np.where(columns["terminated"], np.float32(0), np.float32(self.context.gamma))
-        if 0 < count < valid.size:
-            padding, real = ~valid, np.unravel_index(valid.argmax(), valid.shape)
-            for path, column in tree.items(columns):
-                if path != ("valid",):
-                    column[padding] = column[real]
-        columns["weight"] = columns["weight"] * valid if "weight" in columns else valid.astype(np.float32)
-        rollout: Batch = tree.map(torch.from_numpy, columns)
-        if self.context.device.type != "cpu":
-            rollout = tree.map(lambda column: column.to(self.context.device), rollout)
-        for path, normalizer in module.observations.normalizers:
-            normalizer.record(tree.get(rollout["obs"], path)[rollout["valid"]])
         return rollout
-
-    def _normalized_reward(self, columns: dict[str, Any], module: RLModule) -> np.ndarray:
-        """Rewards divided by the deviation of their discounted running sum."""
-        normalizer, valid = module.reward_normalizer, columns["valid"]
-        assert normalizer is not None
-        sums = np.where(valid, columns["reward"], 0)
-        decay = self.context.gamma * ~(columns["terminated"] | columns["truncated"])
-        for t in range(len(sums)):
-            sums[t] += self._discounted
-            self._discounted = sums[t] * decay[t]
-        normalizer.record(torch.from_numpy(sums[valid]).to(module.device))
-        normalizer.commit()
-        # Not clipped, as observations are: a rare, large reward may be the whole task.
-        scaled: np.ndarray = columns["reward"] * normalizer.scale.item()
-        return scaled
 
     def evaluate(self, module: RLModule, episodes: int, deterministic: bool = True) -> Evaluation:
         if episodes < 1:

@@ -45,6 +45,7 @@ class Recipe:
     kwargs: dict[str, Any]
     wrappers: Sequence[Callable[[Any], Any]] = ()
     info_columns: Sequence[str] = ()
+    observed_info: Sequence[str] = ()
 
     def vector(self, count: int, mode: str = "sync") -> AnyVectorEnv:
         """`count` envs. A vector env that was given, or that the function returns, is taken as it is."""
@@ -78,9 +79,12 @@ class Recipe:
         for wrapper in self.wrappers:
             env = wrapper(env)
         if not isinstance(env, gymnasium.Env):
-            raise GraftError(f"Making the env gave {type(env).__name__}, which is not a gymnasium.Env.")
+            raise GraftError(
+                f"Making the env gave {type(env).__name__}, which is not a gymnasium.Env. "
+                "Another kind of env needs its own collector=NAME; `graftrl plugins` lists them."
+            )
         spaces.Spaces(env.observation_space, env.action_space)  # Refuses what cannot be served, by name.
-        return Tracked(env, self.info_columns)
+        return Tracked(env, self.info_columns, self.observed_info)
 
 
 def _bare(source: Any, kwargs: dict[str, Any]) -> Any:

@@ -17,14 +17,20 @@ from graftrl.spaces import MASK
 class EnvStream:
     """`now` is what the policy sees: `obs`, and `action_mask` if there is one. `step` gives the rest of a row."""
 
-    def __init__(self, env: AnyVectorEnv, seeds: Sequence[int], info_columns: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        env: AnyVectorEnv,
+        seeds: Sequence[int],
+        info_columns: Sequence[str] = (),
+        observed_info: Sequence[str] = (),
+    ) -> None:
         self.env = env
         self.count = env.num_envs
         self.tracked = isinstance(env, InProcess | Workers)
         if "autoreset_mode" not in env.metadata:
             raise GraftError("The vector env must say how it resets, in metadata['autoreset_mode'].")
         self._mode = AutoresetMode(env.metadata["autoreset_mode"])
-        self._info_columns = info_columns
+        self._info_columns, self._observed_info = info_columns, observed_info
         self._leaves = spaces.nest(env.single_observation_space, "observation")
         self._dtypes = tree.map(spaces.stored_dtype, self._leaves)
         self._layout = spaces.MaskLayout(env.single_action_space)
@@ -75,7 +81,7 @@ class EnvStream:
         self.lengths += valid
         for name in self._info_columns:
             row[name] = self._info_column(name, info, valid, ended)
-        after = self.now = self._view(obs, info, needed=~done if self._masked else done)
+        after = self.now = self._view(obs, info, needed=~done)
         if self._mode is AutoresetMode.NEXT_STEP:
             self._live = self._everyone if self._episodes_left is None else self._episodes_left > 0
         if len(ended):
@@ -116,6 +122,8 @@ class EnvStream:
 
     def _view(self, obs: Any, info: dict[str, Any], needed: np.ndarray) -> dict[str, Any]:
         view = {"obs": self._stored(obs)}
+        for name in self._observed_info:
+            view[name] = self._observed(name, info, needed)
         if not self._masked:
             if MASK in info:
                 raise GraftError("The env's info has an action_mask now, but had none at reset.")
@@ -136,6 +144,15 @@ class EnvStream:
                 view[MASK][i] = self._layout.flatten(_of_env(info, MASK, i))
         view[MASK][~given] = True
         return view
+
+    def _observed(self, name: str, info: dict[str, Any], needed: np.ndarray) -> Any:
+        values = [_of_env(info, name, i) for i in range(self.count)]
+        for i, value in enumerate(values):
+            if value is None and needed[i]:
+                raise GraftError(f"Env {i} gave no {name!r} in its info. Each reset and each step must give one.")
+            if value is None:  # Nothing will act on this observation.
+                values[i] = _of_env(self.now, name, i)
+        return tree.gather(np.array, values)
 
     def _info_column(self, name: str, info: dict[str, Any], valid: np.ndarray, ended: np.ndarray) -> np.ndarray:
         final = set(ended) if self._mode is AutoresetMode.SAME_STEP else ()

@@ -20,11 +20,13 @@ class Tracked(gymnasium.Wrapper[Any, Any, Any, Any]):
     With `episodes_left` at 0 it stands still, so that an env which has done its share costs nothing.
     """
 
-    def __init__(self, env: gymnasium.Env[Any, Any], info_columns: Sequence[str] = ()) -> None:
+    def __init__(
+        self, env: gymnasium.Env[Any, Any], info_columns: Sequence[str] = (), observed_info: Sequence[str] = ()
+    ) -> None:
         super().__init__(env)
         self.episodes_left = -1
         self.history_to_replay: dict[str, Any] | None = None
-        self._info_columns = info_columns
+        self._info_columns, self._observed_info = info_columns, observed_info
         self._layout = spaces.MaskLayout(env.action_space)
         self._masks = env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
         self._start: dict[str, Any] = {}
@@ -53,7 +55,7 @@ class Tracked(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def _wanted(self, info: dict[str, Any]) -> dict[str, Any]:
         # A vector env merges each key of each env's info at each step, which can cost more than the env.
-        wanted: dict[str, Any] = {}
+        wanted = {name: tree.map(np.array, info[name]) for name in self._observed_info if name in info}
         for name in self._info_columns:
             if name in info:
                 wanted[name] = np.asarray(info[name], np.float32)
