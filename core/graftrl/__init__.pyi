@@ -1,5 +1,6 @@
 from . import cli as cli
 from . import distributions as distributions
+from . import hardware as hardware
 from . import references as references
 from . import returns as returns
 from . import settings as settings

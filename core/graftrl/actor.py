@@ -27,27 +27,34 @@ class Actor:
         self.module = module
         self._deterministic = deterministic
         self._captured = (accelerator or Accelerator()).capture(name, self._act_into, self._enter)
-        self._slots: dict[int | tuple[int, ...], tuple[Any, Any]] = {}
+        self._slots: dict[int | tuple[int, ...], tuple[Any, Any, Any]] = {}
 
     def __call__(self, inputs: dict[str, Any], rows: int | tuple[int, ...]) -> dict[str, Any]:
         """`rows` is their number or, for a `MultiRLModule`, the number that each member in `inputs` has."""
         # Inputs and outputs pass through tensors that stay the same, so a capture runs again unchecked.
         if rows not in self._slots:
             self._make_slots(inputs, rows)
-        (given, found), tensors = self._slots[rows]
+        (given, found), host, placed = self._slots[rows]
         tree.map(_write, given, inputs)
-        self._captured(tensors)
+        if placed is host:
+            self._captured(host)
+        else:  # A CUDA graph cannot hold the transfers.
+            tree.map(Tensor.copy_, placed[0], host[0])
+            self._captured(placed)
+            tree.map(Tensor.copy_, host[1], placed[1])
         columns: dict[str, Any] = tree.map(np.ndarray.copy, found)
         return columns
 
     def _make_slots(self, inputs: dict[str, Any], rows: int | tuple[int, ...]) -> None:
-        given = tree.map(torch.tensor, inputs)
+        given = tree.map(lambda array: torch.tensor(array, device=self.module.device), inputs)
         self._enter()
         with torch.no_grad(), Context(device=self.module.device).stream("trial"):
-            found = tree.map(lambda column: torch.empty(column.shape, dtype=column.dtype), self._act(given))
+            found = tree.map(lambda column: column.new_empty(column.shape), self._act(given))
         for columns, count in [(found, rows)] if isinstance(rows, int) else zip(found.values(), rows, strict=True):
             _check_shapes(columns, count)
-        self._slots[rows] = tree.map(Tensor.numpy, (given, found)), (given, found)
+        placed = given, found
+        host = placed if self.module.device.type == "cpu" else tree.map(Tensor.cpu, placed)
+        self._slots[rows] = tree.map(Tensor.numpy, host), host, placed
 
     def initial_state(self, rows: int) -> Any:
         state = self.module.initial_state()
@@ -58,9 +65,7 @@ class Actor:
             self.module.eval()
 
     def _act(self, given: Batch) -> Batch:
-        device = self.module.device
-        batch = dict(given) if device.type == "cpu" else tree.map(lambda column: column.to(device), given)
-        return self.module.with_env_action(self.module.act(batch, self._deterministic))
+        return self.module.with_env_action(self.module.act(dict(given), self._deterministic))
 
     def _act_into(self, slots: tuple[Batch, Batch]) -> tuple[()]:
         tree.map(lambda slot, column: slot.copy_(column), slots[1], self._act(slots[0]))

@@ -70,10 +70,6 @@ class Algorithm(Part):
 
     def __init__(self, settings: Settings, callbacks: Sequence[Any] = (), quiet: bool = False) -> None:
         self.settings = settings
-        device = hardware.device(settings.configs["algorithm"].device)
-        self.configure(dict(settings.configs["algorithm"]), device)
-        self.accelerator = Accelerator(self.config.accelerate)
-        self.context = Context(self.config.gamma, device, np.random.SeedSequence(self.config.seed), self.accelerator)
         self.callbacks = [*callbacks] if quiet else [*callbacks, ProgressDisplay()]
         self.version = 0
         """Iterations so far."""
@@ -86,6 +82,18 @@ class Algorithm(Part):
         self._best_steps: int | None = None
         self._best_return: float | None = None
         self._stopping = self._training = False
+        self._build(hardware.device(settings.configs["algorithm"].device))
+        # Which device is faster depends on the networks, which are known only once they are built.
+        if self.config.device == "auto" and torch.cuda.is_available():
+            if (faster := hardware.best_device(self.module)) != self.context.device:
+                self.close()
+                self._build(faster)
+        self._threads = self.config.threads or hardware.best_threads(self.module)
+
+    def _build(self, device: torch.device) -> None:
+        self.configure(dict(self.settings.configs["algorithm"]), device)
+        self.accelerator = Accelerator(self.config.accelerate)
+        self.context = Context(self.config.gamma, device, np.random.SeedSequence(self.config.seed), self.accelerator)
         self._random = self.context.stream("learning")
         try:
             with self.context.stream("weights"), hardware.threads(1):
@@ -93,7 +101,6 @@ class Algorithm(Part):
         except BaseException:
             self.close()
             raise
-        self._threads = self.config.threads or hardware.best_threads(self.module)
 
     @classmethod
     def complete(cls, settings: Settings, given: Mapping[str, Any]) -> Settings:

@@ -66,7 +66,7 @@ class Descent:
             metrics = reduced["metrics"] | {("grad_norm",): torch.stack([norm, one])}
             sums = torch.cat(list(metrics.values()))
             report = torch.cat([torch.where(finite, sums, 0.0), ~finite.view(1)])
-        outcome = {name: reduced[name] for name in ("priority", "stop") if name in reduced}
+        outcome = {name: reduced[name] for name in ("priority", "row_loss", "stop") if name in reduced}
         return safe, outcome | {"report": {tuple(metrics): report}}
 
     def tensors(self) -> Any:

@@ -110,7 +110,7 @@ class Learner(nn.Module, Part):
         for stepper in self._steppers:
             if updates % stepper.objective.every == 0:
                 outcome = stepper.step(batch) if pieces is None else stepper.step_in_pieces(pieces)
-                priority = outcome.get("priority", priority)
+                priority = outcome.get("priority", outcome.get("row_loss") if priority is None else priority)
                 if outcome.get("stop", False):
                     return Update(priority, stop=True)
         for target in self._targets:

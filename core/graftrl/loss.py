@@ -23,8 +23,8 @@ class Loss:
     """Per-row losses, with what else an update reports. Adding a tensor or another `Loss` adds a term.
 
     `terms` is one value a row, or a dict of named terms, which are reduced apart, logged, and summed.
-    `metrics` are per-row values or scalars to log. `priority` goes to the buffer, unweighted.
-    A true `stop` skips this step and ends the iteration's updates.
+    `metrics` are per-row values or scalars to log. `priority` goes to the buffer, unweighted; without one,
+    the first objective's per-row loss does. A true `stop` skips this step and ends the iteration's updates.
     """
 
     def __init__(
@@ -75,9 +75,10 @@ class Loss:
         logged = [(name, term) for name, term in self.terms if name] + list(self.metrics.items())
         plain = [_checked(name, term, weight) for name, term in self.terms if not isinstance(term, Term)]
         common = weight.sum() if isinstance(weight, Tensor) else None
-        if plain and common is not None:
+        row_loss = sum(plain[1:], plain[0]) if plain else None
+        if row_loss is not None and common is not None:
             totals.append(common)
-            means.append((sum(plain[1:], plain[0]) * weight).sum() / divisor(common if whole is None else whole))
+            means.append((row_loss * weight).sum() / divisor(common if whole is None else whole))
         for name, term in self.terms:
             if isinstance(term, Term):
                 if whole is not None:
@@ -103,6 +104,8 @@ class Loss:
         reduced = {"loss": loss, "weight": total, "metrics": metrics}
         if self.priority is not None:
             reduced["priority"] = tree.map(torch.detach, self.priority)
+        elif row_loss is not None:
+            reduced["row_loss"] = row_loss.detach()
         if self.stop is not None:
             reduced["stop"] = self.stop
         return reduced

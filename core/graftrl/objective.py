@@ -74,10 +74,7 @@ class Stepper:
             if not results[-1]["loss"].requires_grad and any(p.requires_grad for p in trained):
                 raise GraftError("The loss does not depend on any parameter. Call the module inside `loss`.")
             self._descent.backward(results[-1]["loss"])
-        joins = {
-            "priority": lambda parts: torch.cat(parts, -1),
-            "stop": lambda parts: torch.stack(parts).any(),
-        }
+        joins = {"priority": _joined, "row_loss": _joined, "stop": lambda parts: torch.stack(parts).any()}
         reduced = {
             name: tree.gather(joins.get(name, _added), [result[name] for result in results]) for name in results[0]
         }
@@ -145,6 +142,10 @@ class Stepper:
 
 def _added(parts: list[Tensor]) -> Tensor:
     return torch.stack(parts).sum(0)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts, -1)
 
 
 def _alike(held: Any, drawn: Any) -> bool:

@@ -83,7 +83,7 @@ class Recall(gymnasium.Env):
 
 @pytest.mark.parametrize(("memory", "least", "most"), [("lstm", 0.95, 1), ("gru", 0.95, 1), (None, 0, 0.5)])
 def test_only_memory_solves_a_memory_task(memory, least, most):
-    assert least <= learned(Recall, 16_000, memory=memory) <= most
+    assert least <= learned(Recall, 10_000, memory=memory, lr=1e-3, entropy=0.02) <= most
 
 
 class MaskedRecall(Recall):
@@ -108,7 +108,7 @@ class MaskedRecall(Recall):
 
 
 def test_it_learns_with_dict_observations_a_mask_and_an_lstm_at_once():
-    assert learned(MaskedRecall, 10_000, memory="lstm") >= 0.95
+    assert learned(MaskedRecall, 10_000, memory="lstm", lr=1e-3, entropy=0.02) >= 0.95
 
 
 class Quadrants(gymnasium.Env):

@@ -35,6 +35,10 @@ def layout(tensor: Tensor) -> tuple[Any, ...]:
 
 def program(name: str, graph: fx.GraphModule, inputs: list[Tensor]) -> Program:
     """`graph` compiled for inputs laid out as these. The program checks nothing, and writes in place."""
+    if any(tensor.is_cuda for tensor in inputs):
+        from graftrl.capture import cuda_graph
+
+        return cuda_graph.Program(graph)
     path = cache_folder() / f"{_key(graph, inputs)}.pt2"
     if path.exists():
         with contextlib.suppress(RuntimeError):  # A damaged entry is compiled again.

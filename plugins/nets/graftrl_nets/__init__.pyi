@@ -1,6 +1,13 @@
 from .actor_critic import ActorCritic as ActorCritic
+from .exploration import ActionNoise as ActionNoise
+from .exploration import EpsilonGreedy as EpsilonGreedy
+from .exploration import Squashed as Squashed
 from .layers import FeatureEncoder as FeatureEncoder
 from .layers import NatureCNN as NatureCNN
 from .layers import mlp as mlp
+from .q_actor_critic import QActorCritic as QActorCritic
+from .q_actor_critic import box_shape as box_shape
+from .q_actor_critic import split_actor as split_actor
 from .trunk import NetworkConfig as NetworkConfig
 from .trunk import Trunk as Trunk
+from .warm_up import WarmUp as WarmUp

@@ -45,7 +45,7 @@ class Trunk(nn.Module):
             self.size = _output_size(self.encoder, module)
         self.memory: nn.RNNCellBase | None = None
         if config.memory is not None:
-            self.memory = (nn.LSTMCell if config.memory == "lstm" else nn.GRUCell)(self.size, config.memory_size)
+            self.memory = _memory(config.memory, self.size, config.memory_size)
             self.size = config.memory_size
         self.critic_encoder = FeatureEncoder(module.observations.critic_only)
         self.critic_size = self.size + self.critic_encoder.size
@@ -80,6 +80,17 @@ class Trunk(nn.Module):
             return state, state
         output, cell = self.memory(features, state.chunk(2, -1))
         return output, torch.cat([output, cell], -1)
+
+
+def _memory(kind: str, inputs: int, size: int) -> nn.RNNCellBase:
+    """A cell that remembers from the start. With torch's own weights, a cue fades before it can be rewarded."""
+    cell = (nn.LSTMCell if kind == "lstm" else nn.GRUCell)(inputs, size)
+    with torch.no_grad():
+        cell.weight_ih.normal_(std=inputs**-0.5)
+        nn.init.orthogonal_(cell.weight_hh)
+        cell.bias_hh.zero_()
+        cell.bias_ih.zero_()[size : 2 * size] = 1  # The gate that keeps the old state, in either kind.
+    return cell
 
 
 def _output_size(encoder: Any, module: graftrl.RLModule) -> int:
