@@ -1,0 +1,11 @@
+from .bc import BC as BC
+from .bc import BCLearner as BCLearner
+from .encoding import Encoding as Encoding
+from .minari_collector import MinariCollector as MinariCollector
+from .off_policy import ope as ope
+from .policy import TablePolicy as TablePolicy
+from .recording import record as record
+from .report import Estimate as Estimate
+from .report import Report as Report
+from .scorer import Scorer as Scorer
+from .table_collector import TableCollector as TableCollector
