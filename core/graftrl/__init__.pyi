@@ -36,6 +36,7 @@ from .config import Reference as Reference
 from .config import Sizes as Sizes
 from .errors import GraftError as GraftError
 from .errors import notify as notify
+from .errors import printable as printable
 from .errors import suggest as suggest
 from .gym.collector import RECENT_EPISODES as RECENT_EPISODES
 from .gym.collector import GymCollector as GymCollector

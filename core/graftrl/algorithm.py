@@ -84,10 +84,9 @@ class Algorithm(Part):
         self._stopping = self._training = False
         self._build(hardware.device(settings.configs["algorithm"].device))
         # Which device is faster depends on the networks, which are known only once they are built.
-        if self.config.device == "auto" and torch.cuda.is_available():
-            if (faster := hardware.best_device(self.module)) != self.context.device:
-                self.close()
-                self._build(faster)
+        if self.config.device == "auto" and (faster := hardware.best_device(self.module)) != self.context.device:
+            self.close()
+            self._build(faster)
         self._threads = self.config.threads or hardware.best_threads(self.module)
 
     def _build(self, device: torch.device) -> None:
