@@ -1,0 +1,5 @@
+"""Several agents: PettingZoo envs, a policy for each group of agents, shared encoders and self-play."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,13 @@
+from .assembly import PolicyAssembly as PolicyAssembly
+from .buffer import MultiBuffer as MultiBuffer
+from .cartpoles import CartPoles as CartPoles
+from .collector import MultiEvaluation as MultiEvaluation
+from .collector import PettingZooCollector as PettingZooCollector
+from .encoders import split_encoder as split_encoder
+from .learner import MultiLearner as MultiLearner
+from .policy import AgentPolicy as AgentPolicy
+from .scripts import Turn as Turn
+from .scripts import random_action as random_action
+from .shared_encoder_vpg import SharedEncoderLearner as SharedEncoderLearner
+from .shared_encoder_vpg import SharedEncoderModule as SharedEncoderModule
+from .shared_encoder_vpg import SharedEncoderVPG as SharedEncoderVPG
