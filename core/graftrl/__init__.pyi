@@ -2,6 +2,7 @@ from . import cli as cli
 from . import distributions as distributions
 from . import hardware as hardware
 from . import references as references
+from . import registry as registry
 from . import returns as returns
 from . import settings as settings
 from . import spaces as spaces

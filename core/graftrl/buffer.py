@@ -44,6 +44,9 @@ class Buffer(Part, abc.ABC, Generic[T]):
     def cut(self) -> None:
         """The episodes in progress were cut short: the next rollout does not continue the last."""
 
+    def revisit(self) -> None:
+        """`batches` is about to be called again with nothing added, and should give as many as it last did."""
+
     def metrics(self) -> dict[str, float]:
         return {}
 

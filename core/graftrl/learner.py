@@ -66,6 +66,11 @@ class Learner(nn.Module, Part):
         """Whether `update` is known to change nothing but tensors, so that captures need no check between calls."""
         return type(self).update is Learner.update
 
+    @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        """The optimiser of each objective."""
+        return [stepper.objective.optimizer for stepper in self._steppers]
+
     def setup(self) -> None:
         """Make what the learner has beside the module: `Target` networks, parameters, layers."""
 
