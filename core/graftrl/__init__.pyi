@@ -53,6 +53,7 @@ from .module import RLModule as RLModule
 from .multi_module import MultiRLModule as MultiRLModule
 from .normalize import Normalizer as Normalizer
 from .objective import Objective as Objective
+from .objective import load_optimizer as load_optimizer
 from .observations import Feature as Feature
 from .part import Context as Context
 from .policy import Policy as Policy

@@ -122,6 +122,7 @@ class Algorithm(Part):
         self.module = self.assembly.module()
         self.learner = self.assembly.learner(self.module)
         self.buffer = self.assembly.buffer()
+        self.buffer.attach(self.module)
 
     def step(self) -> None:
         """The loop. Override this only if the order of work really differs."""

@@ -18,6 +18,7 @@ from graftrl.registry import registry
 from graftrl.run_folder import RunFolder, open_checkpoint
 from graftrl.settings import Settings, flatten, resolve
 from graftrl.spaces import Spaces
+from graftrl.target import Target
 
 
 def make(
@@ -53,6 +54,9 @@ def make(
             load_part("module", made.module, open_checkpoint(_path(made.config.init_from))["module"])
         if hasattr(made, "assembly"):  # A subclass's `setup` may do without one.
             made.assembly.initialize(made.module)
+            for layer in made.learner.modules():
+                if isinstance(layer, Target):  # It was copied before the weights were set.
+                    layer.reset()
     return made
 
 

@@ -13,6 +13,7 @@ from graftrl import tree
 from graftrl.batch import Batch, Rows, bucket, to_rows
 from graftrl.config import Count
 from graftrl.learner import Update
+from graftrl.module import RLModule
 from graftrl.part import Context, Part
 
 T = TypeVar("T")
@@ -29,6 +30,9 @@ class Buffer(Part, abc.ABC, Generic[T]):
 
     def setup(self) -> None:
         """Make the storage."""
+
+    def attach(self, module: RLModule) -> None:
+        """Meet the module whose experience this will hold, once, as the run is made."""
 
     @abc.abstractmethod
     def add(self, item: T, *, version: int = 0) -> None:

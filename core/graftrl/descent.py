@@ -55,19 +55,16 @@ class Descent:
         """Clip the gradients. Returns whether to step, and what the update reports."""
         gradients = [grad for parameter in _parameters(self.optimizer) if (grad := parameter.grad) is not None]
         with torch.no_grad():
-            one = reduced["loss"].new_ones(())
-            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) if gradients else 0 * one
+            norms = torch._foreach_norm(gradients) if gradients else [reduced["loss"].new_zeros(())]
+            norm = torch.linalg.vector_norm(torch.stack(norms))
             if gradients and self.max_grad_norm is not None:
-                torch._foreach_mul_(gradients, (self.max_grad_norm / (norm + 1e-6)).clamp(max=1))
-            finite = norm.lt(torch.inf)
-            safe = finite & (reduced["weight"] > 0)
+                torch._foreach_div_(gradients, (norm / self.max_grad_norm).clamp(min=1))
+            safe = norm.lt(torch.inf).logical_and(reduced["weight"])
             if "stop" in reduced:
                 safe = safe & ~reduced["stop"]
-            metrics = reduced["metrics"] | {("grad_norm",): torch.stack([norm, one])}
-            sums = torch.cat(list(metrics.values()))
-            report = torch.cat([torch.where(finite, sums, 0.0), ~finite.view(1)])
+            report = torch.cat([*reduced["metrics"].values(), norm.view(1)])
         outcome = {name: reduced[name] for name in ("priority", "row_loss", "stop") if name in reduced}
-        return safe, outcome | {"report": {tuple(metrics): report}}
+        return safe, outcome | {"report": {tuple(reduced["metrics"]): report}}
 
     def tensors(self) -> Any:
         state = self.optimizer.state

@@ -32,9 +32,13 @@ class Outputs(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         output = self._outputs[name]
         if isinstance(output, FunctionType):
-            with torch.set_grad_enabled(self._grad):
-                output = self._outputs[name] = output()
+            compute = output if torch.is_grad_enabled() == self._grad else functools.partial(self._as_made, output)
+            output = self._outputs[name] = compute()
         return output
+
+    def _as_made(self, compute: Callable[[], Any]) -> Any:
+        with torch.set_grad_enabled(self._grad):
+            return compute()
 
     def __setitem__(self, name: str, output: Any) -> None:
         self._outputs[name] = output

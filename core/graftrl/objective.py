@@ -1,9 +1,7 @@
-"""An objective is a loss with its optimiser. This file takes its gradient steps and sums its metrics."""
+"""An objective is a loss with its optimiser. This file takes its gradient steps."""
 
-import collections
 import contextlib
 import copy
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,9 +17,7 @@ from graftrl.descent import Descent
 from graftrl.errors import GraftError, notify
 from graftrl.loss import Loss
 from graftrl.part import Context
-
-REPORTS_HELD = 1000
-"""Metrics are added up this many updates at a time, which costs less than adding each."""
+from graftrl.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -50,7 +46,7 @@ class Stepper:
         self._name = f"the {objective.name} update" if objective.name else "the update"
         self._captured = context.accelerator.capture(self._name, self._evaluate, enter, self._descent)
         self._held: Any = None
-        self._reports: dict[tuple[tuple[str, ...], ...], list[Tensor]] = {}
+        self._tally = Tally()
 
     def step(self, batch: Any) -> dict[str, Any]:
         # The first step is eager: it checks the loss's shapes, and gives the optimiser its state.
@@ -101,30 +97,14 @@ class Stepper:
         return self._held
 
     def _record(self, outcome: dict[str, Any]) -> dict[str, Any]:
-        for groups, report in outcome["report"].items():
-            self._reports.setdefault(groups, []).append(report)
-            if len(self._reports[groups]) > REPORTS_HELD:
-                self._reports[groups] = [_added(self._reports[groups])]
+        self._tally.add(outcome["report"])
         return outcome
 
     def metrics(self) -> dict[str, float]:
         """Weighted means over the steps since the last call."""
-        sums: dict[str, float] = collections.defaultdict(float)
-        weights: dict[str, float] = collections.defaultdict(float)
-        skipped = 0
-        for groups, reports in self._reports.items():
-            numbers = iter(_added(reports).tolist())
-            for names in groups:
-                *group_sums, weight = itertools.islice(numbers, len(names) + 1)
-                for name, group_sum in zip(names, group_sums, strict=True):
-                    sums[name] += group_sum
-                    weights[name] += weight
-            skipped += int(next(numbers))
-        self._reports.clear()
-        means = {name: sums[name] / weight for name, weight in weights.items() if weight}
-        if skipped:
+        means, self._tally = self._tally.means(), Tally()
+        if skipped := means.get("skipped_updates"):
             notify(f"{self._name} was skipped {skipped} times, because its gradient was NaN or infinite.")
-            means["skipped_updates"] = skipped
         prefix = f"{self.objective.name}_" if self.objective.name else ""
         return {prefix + name: value for name, value in means.items()}
 
@@ -134,10 +114,14 @@ class Stepper:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._descent.stepped = state["stepped"]
-        optimizer = self.objective.optimizer
-        groups = optimizer.param_groups
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": copy.deepcopy(state["optimizer"])})
-        optimizer.param_groups = groups  # Loading copies them, which would part the rates from their schedules.
+        load_optimizer(self.objective.optimizer, state["optimizer"])
+
+
+def load_optimizer(optimizer: Optimizer, state: dict[Any, Any]) -> None:
+    """Load `optimizer.state_dict()["state"]`, and leave the groups' settings as they are."""
+    groups = optimizer.param_groups
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": copy.deepcopy(state)})
+    optimizer.param_groups = groups  # Loading copies them, which would part the rates from their schedules.
 
 
 def _added(parts: list[Tensor]) -> Tensor:

@@ -140,7 +140,8 @@ def _choose(settings: dict[str, Any], kinds: Sequence[str] | None) -> tuple[dict
             defaults |= flatten(vars(base).get("defaults", {}))
     for kind in classes["algorithm"].kinds if kinds is None else kinds:
         classes[kind] = find_class(kind, (defaults | settings).get(_choice(kind)))
-    return classes, defaults
+    absent = KINDS.keys() - classes.keys()
+    return classes, {name: value for name, value in defaults.items() if name.partition(".")[0] not in absent}
 
 
 def _route(

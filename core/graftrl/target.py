@@ -42,3 +42,9 @@ class Target(nn.Module):
             mine.lerp_(theirs, self.tau)
         for mine, theirs in self._counts:
             mine.copy_(theirs)
+
+    @torch.no_grad()
+    def reset(self) -> None:
+        """Become equal to the source."""
+        for mine, theirs in self._reals + self._counts:
+            mine.copy_(theirs)

@@ -23,7 +23,7 @@ class Valued(Logits):
 def updated(ratio, advantage, returns=50.0, **settings):
     """A learner after one update of a uniform policy over two actions, whose value was 0 and is now 50."""
     module = Valued(graftrl.Spaces(spaces.Box(0, 1, (2,)), spaces.Discrete(2)))
-    learner, count = PPOLearner(module, **{"standardize_advantages": False} | settings), len(ratio)
+    learner, count = PPOLearner(module, **settings), len(ratio)
     batch = {"obs": torch.zeros(count, 2), "action": torch.zeros(count).long(), "weight": torch.ones(count)}
     batch |= {"log_prob": (0.5 / torch.tensor(ratio)).log(), "advantage": torch.tensor(advantage)}
     learner.update(batch | {"value": torch.zeros(count), "returns": torch.full((count,), returns)})

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import torch
 from pydantic import Field
+from torch import nn
 
 import graftrl
 from graftrl import Batch, returns
@@ -32,7 +33,7 @@ class PPOLearner(graftrl.Learner):
         target_kl: graftrl.Rate | None = None
         """End an iteration's updates once the KL divergence from the acting policy passes 1.5 times this."""
         standardize_advantages: bool = True
-        """Give each batch's advantages a mean of 0 and a deviation of 1."""
+        """Give each rollout's advantages a mean of 0 and a deviation of 1."""
         max_grad_norm: Annotated[float, Field(gt=0)] | None = 0.5
         """Gradients are scaled down to this norm."""
 
@@ -44,27 +45,30 @@ class PPOLearner(graftrl.Learner):
     def prepare(self, rollout: Batch) -> Batch:
         value, next_value = returns.values(lambda rows: self.module(rows)["value"], rollout)
         advantage = returns.gae(rollout, value, next_value, self.config.gae_lambda)
-        return rollout | {"value": value, "advantage": advantage, "returns": value + advantage}
+        columns = {"value": value, "advantage": advantage, "returns": value + advantage}
+        if self.config.standardize_advantages:
+            # Over the rollout, not each batch, so that the loss does not depend on how the rows are split.
+            columns["advantage"] = graftrl.standardize(advantage, rollout["weight"])
+        return rollout | columns
 
     def loss(self, batch: Batch) -> graftrl.Loss:
         config, outputs = self.config, self.module(batch)
         dist, value, advantage = outputs["dist"], outputs["value"], batch["advantage"]
-        if config.standardize_advantages:
-            advantage = graftrl.standardize(advantage, batch["weight"])
 
         log_ratio = dist.log_prob(batch["action"]) - batch["log_prob"]
         ratio = log_ratio.exp()
         clipped = ratio.detach().clamp(1 - config.clip, 1 + config.clip)
-        free, held = ratio * advantage, clipped * advantage
-        policy_loss = -torch.where(free <= held, free, held)  # The minimum, with a cheaper gradient.
+        cost = -advantage
+        free, held = ratio * cost, clipped * cost
+        policy_loss = torch.where(free >= held, free, held)  # The maximum, with a cheaper gradient.
 
-        value_loss = (value - batch["returns"]).square()
+        value_loss = nn.functional.mse_loss(value, batch["returns"], reduction="none")
         if config.value_clip is not None:
             near = batch["value"] + (value - batch["value"]).clamp(-config.value_clip, config.value_clip)
             value_loss = torch.maximum(value_loss, (near - batch["returns"]).square())
 
         entropy = dist.entropy()
-        kl = ratio.detach() - 1 - log_ratio.detach()
+        kl = log_ratio.detach().expm1() - log_ratio.detach()
         return graftrl.Loss(
             policy_loss + config.value_weight * value_loss - config.entropy * entropy,
             metrics={
