@@ -109,7 +109,7 @@ def evaluate(
     path: str | Path,
     checkpoint: str = "last",
     *,
-    episodes: int = 10,
+    episodes: int | None = None,
     deterministic: bool = True,
     seed: int | None = None,
     trust: bool = False,
@@ -118,6 +118,7 @@ def evaluate(
     """Evaluate a saved run, as `Algorithm.evaluate` would have. It needs no learner."""
     saved = open_checkpoint(_path(path), checkpoint)
     before = saved["settings"]
+    episodes = before["eval_episodes"] if episodes is None else episodes
     device = hardware.device(settings.pop("device", "cpu"))
     context = Context(before["gamma"], device, np.random.SeedSequence(before["seed"] if seed is None else seed))
     if "env" in settings:

@@ -97,7 +97,7 @@ def _train(algorithm: "graftrl.Algorithm") -> None:
 def evaluate(
     context: typer.Context,
     run: Run,
-    episodes: Annotated[int, typer.Option(min=1)] = 10,
+    episodes: Annotated[int | None, typer.Option(min=1, help="By default the run's eval_episodes.")] = None,
     checkpoint: Which = "last",
     stochastic: Annotated[bool, typer.Option("--stochastic", help="Sample actions, as in training.")] = False,
     seed: Annotated[int | None, typer.Option(min=0, help="By default the run's.")] = None,
