@@ -1,4 +1,5 @@
 from . import cli as cli
+from . import config_file as config_file
 from . import distributions as distributions
 from . import hardware as hardware
 from . import references as references
@@ -6,6 +7,7 @@ from . import registry as registry
 from . import returns as returns
 from . import settings as settings
 from . import spaces as spaces
+from . import testing as testing
 from . import tree as tree
 from .actor import Actor as Actor
 from .algorithm import Algorithm as Algorithm

@@ -1,11 +1,13 @@
 """The command line. Torch is imported only inside the commands that need it."""
 
 import datetime
+import functools
 import inspect
 import json
 import re
 import shlex
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -40,6 +42,37 @@ def settings_of(arguments: list[str], **options: Any) -> dict[str, Any]:
     return settings
 
 
+Proceed = Callable[[dict[str, Any]], None]
+
+
+def extend(app: typer.Typer, name: str, wrapper: Callable[..., None]) -> None:
+    """Give `train`, `resume` or `eval` more options, from a plugin's `graftrl_commands`.
+
+    `wrapper(proceed, arguments, ...)` declares them as its further parameters. `arguments` are those for
+    `graftrl.make`, `load` or `evaluate`, and `proceed(arguments)` does the command's work, as often as it is called.
+    """
+    [info] = [info for info in app.registered_commands if info.name == name]
+    command: Any = info.callback
+    added = list(inspect.signature(wrapper, eval_str=True).parameters.values())[2:]
+
+    @functools.wraps(command)
+    def extended(context: typer.Context, **given: Any) -> None:
+        options = {option.name: given.pop(option.name) for option in added}
+        context.meta.setdefault(__name__, []).append(functools.partial(wrapper, **options))
+        command(context, **given)
+
+    signature = inspect.Signature([*inspect.signature(command).parameters.values(), *added])
+    vars(extended)["__signature__"] = signature
+    extended.__annotations__ = {option.name: option.annotation for option in signature.parameters.values()}
+    info.callback = extended
+
+
+def _wrapped(context: typer.Context, work: Proceed) -> Proceed:
+    for wrapper in context.meta.get(__name__, []):
+        work = functools.partial(wrapper, work)
+    return work
+
+
 def train(
     context: typer.Context,
     algorithm: Annotated[str | None, typer.Argument(metavar="ALGO", help="See `graftrl plugins`.")] = None,
@@ -60,7 +93,7 @@ def train(
     stamp = datetime.datetime.now().strftime("%Y%m%d-%H%M%S-%f")[:-3]
     settings.setdefault("out", Path("runs", re.sub(r"[^\w.-]+", "_", "-".join([*named, stamp]))))
     settings.setdefault("quiet", quiet)
-    _train(graftrl.make(**settings))
+    _wrapped(context, lambda arguments: _train(graftrl.make(**arguments)))(settings)
 
 
 def resume(
@@ -74,7 +107,11 @@ def resume(
 ) -> None:
     """Go on with a run from its last checkpoint. Further arguments change settings, as name=value."""
     options = settings_of(context.args, steps=steps, checkpoint=checkpoint, out=out, trust=trust, quiet=quiet)
-    with graftrl.load(run, **options) as algorithm:
+    _wrapped(context, _resume)(options | {"path": run})
+
+
+def _resume(arguments: dict[str, Any]) -> None:
+    with graftrl.load(**arguments) as algorithm:
         if algorithm.folder is None:
             raise GraftError("This is not the last checkpoint of a run, so going on from it needs --out DIR.")
         if algorithm.steps >= algorithm.config.steps:
@@ -107,8 +144,12 @@ def evaluate(
     """Evaluate a run's policy. Further arguments change the env's settings, as name=value."""
     options = settings_of(context.args, checkpoint=checkpoint, episodes=episodes, seed=seed, trust=trust)
     options.setdefault("deterministic", not stochastic)
-    evaluation = graftrl.evaluate(run, **options)
-    echo(json.dumps(evaluation.summary()) if as_json else str(evaluation))
+
+    def work(arguments: dict[str, Any]) -> None:
+        evaluation = graftrl.evaluate(**arguments)
+        echo(json.dumps(evaluation.summary()) if as_json else str(evaluation))
+
+    _wrapped(context, work)(options | {"path": run})
 
 
 def plugins(as_json: AsJson = False) -> None:
@@ -158,8 +199,8 @@ def main() -> None:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    app.command(context_settings=TAKES_SETTINGS)(train)
-    app.command(context_settings=TAKES_SETTINGS)(resume)
+    app.command("train", context_settings=TAKES_SETTINGS)(train)
+    app.command("resume", context_settings=TAKES_SETTINGS)(resume)
     app.command("eval", context_settings=TAKES_SETTINGS)(evaluate)
     app.command()(plugins)
     app.command()(describe)
