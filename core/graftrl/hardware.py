@@ -1,17 +1,20 @@
-"""What `auto` and none choose, by the size of the networks: threads, device, and whether to compile."""
+"""The machine: its free memory, and what `auto` and none choose by the size of the networks."""
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
+import psutil
 import torch
 from torch import nn
 
 from graftrl.errors import GraftError
 
 SMALL_NETWORK = 100_000
-"""With fewer parameters, a second thread costs more than it gives."""
+"""With fewer parameters, a second thread or a GPU costs more than it gives."""
 LARGE_NETWORK = 5_000_000
 """With more, or with convolutions, the matrix products are the whole cost and compiling gains nothing."""
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def device(name: str) -> torch.device:
@@ -20,10 +23,25 @@ def device(name: str) -> torch.device:
     return torch.device("cpu" if name == "auto" else name)
 
 
+def best_device(module: nn.Module) -> torch.device:
+    heavy = _convolves(module) or _size(module) >= SMALL_NETWORK
+    return torch.device("cuda" if heavy and torch.cuda.is_available() else "cpu")
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that can still be had on `device`."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # There is no container, or its limit is "max".
+        free = min(free, int(CONTAINER_LIMIT.read_text()) - psutil.Process().memory_info().rss)
+    return free
+
+
 def gains_from_capture(module: nn.Module) -> bool:
-    convolves = any(isinstance(layer, nn.Conv2d | nn.Conv3d) for layer in module.modules())
+    # On a GPU even a CNN spends much of its time on launches, which a CUDA graph saves.
     on_cpu = all(parameter.is_cpu for parameter in module.parameters())
-    return on_cpu and not convolves and _size(module) < LARGE_NETWORK
+    return _size(module) < LARGE_NETWORK and not (on_cpu and _convolves(module))
 
 
 def best_threads(module: nn.Module) -> int:
@@ -42,3 +60,7 @@ def threads(count: int) -> Iterator[None]:
 
 def _size(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _convolves(module: nn.Module) -> bool:
+    return any(isinstance(layer, nn.Conv2d | nn.Conv3d) for layer in module.modules())

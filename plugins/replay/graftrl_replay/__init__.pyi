@@ -1,0 +1,9 @@
+from .eviction import Eviction as Eviction
+from .items import ReplayBuffer as ReplayBuffer
+from .ledger import Ledger as Ledger
+from .off_policy import OffPolicy as OffPolicy
+from .replay import Draw as Draw
+from .replay import Replay as Replay
+from .samplers import Sampler as Sampler
+from .tensors import TensorReplay as TensorReplay
+from .transitions import TransitionReplay as TransitionReplay
