@@ -1,0 +1,1 @@
+"""`graftrl new-plugin`: writes a package that is a working plugin."""
