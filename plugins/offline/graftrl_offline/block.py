@@ -48,7 +48,8 @@ class Block:
         if not is_text(column):
             return True
         texts = [text for text in column.drop_null()[:10_000].to_pylist() if text.strip().lower() not in cells.NO_VALUE]
-        return 2 * sum(map(cells.looks_numeric, texts)) > len(texts) or not texts
+        truths = all(text.strip().lower() in cells.TRUTHS for text in texts)
+        return truths or 2 * sum(map(cells.looks_numeric, texts)) > len(texts)
 
     def numbers(self, name: str, advice: str = "") -> np.ndarray:
         column = self._filled(name)
@@ -64,18 +65,20 @@ class Block:
         self.require(np.abs(values) <= LARGEST, name, "a number must be finite")
         return values
 
-    def labels(self, name: str) -> tuple[np.ndarray, list[str]]:
+    def labels(self, name: str, read: Callable[[Any], str] = cells.name) -> tuple[np.ndarray, list[str]]:
         """The labels that occur, and each row's place among them."""
         if pa.types.is_nested(self.columns[name].type):
             self.fail(0, name, f"it holds {self.columns[name].type}, not single values")
-        codes, labels = self._each(name, cells.label)
+        codes, labels = self._each(name, read)
         places = {label: place for place, label in enumerate(dict.fromkeys(labels))}
         if len(places) < len(labels):
             codes = np.array([places[label] for label in labels])[codes]
         return codes, list(places)
 
-    def places(self, name: str, known: Mapping[str, int], unknown: int) -> np.ndarray:
-        codes, labels = self.labels(name)
+    def places(
+        self, name: str, known: Mapping[str, int], unknown: int, read: Callable[[Any], str] = cells.name
+    ) -> np.ndarray:
+        codes, labels = self.labels(name, read)
         found: np.ndarray = np.array([known.get(label, unknown) for label in labels], np.int32)[codes]
         return found
 
@@ -102,15 +105,14 @@ class Block:
                 self.fail(index, name, str(error))
         return flags
 
-    def times(self, name: str) -> np.ndarray:
+    def times(self, name: str, form: str | None) -> np.ndarray:
         """Numbers that are in the order of the column's times."""
         column = self._filled(name)
         if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
-            micros: np.ndarray = column.cast(pa.timestamp("us"), safe=False).cast(pa.int64()).to_numpy()
-            return micros / 1e6
-        if not is_text(column) or re.fullmatch(r"\s*-?\d+([.,]\d+)?\s*", column[0].as_py()):
+            return np.asarray(column.cast(pa.timestamp("us"), safe=False).cast(pa.int64()), np.float64)
+        if not is_text(column) or (not form and re.fullmatch(r"\s*-?\d+([.,]\d+)?\s*", column[0].as_py())):
             return self.numbers(name)
-        codes, moments = self._each(name, cells.moment)
+        codes, moments = self._each(name, lambda text: cells.moment(text, form))
         read: np.ndarray = np.array(moments)[codes]
         return read
 
@@ -124,7 +126,7 @@ class Block:
         """`read` of each distinct value, and each row's place among those."""
         column = self._filled(name)
         distinct = (column.dictionary_decode() if pa.types.is_dictionary(column.type) else column).dictionary_encode()
-        codes, values = distinct.indices.to_numpy(), []
+        codes, values = distinct.indices.to_numpy(), list[Any]()
         for value in distinct.dictionary.to_pylist():
             try:
                 if isinstance(value, str) and not value.strip():

@@ -24,7 +24,7 @@ def tidy(text: str) -> str:
 def looks_numeric(text: str) -> bool:
     """Whether a number was meant, even one that `number` refuses. Leading zeros mark a code."""
     text = tidy(text).lower()
-    return text in TRUTHS or bool(_LOOSE.fullmatch(text) and not re.fullmatch(r"0\d+", text))
+    return bool(_LOOSE.fullmatch(text) and not re.fullmatch(r"0\d+", text))
 
 
 def decimal_mark(texts: Iterable[str]) -> str | None:
@@ -58,6 +58,8 @@ def number(written: str, decimal: str | None, points_in_doubt: bool = False) -> 
 
 def label(value: Any) -> str:
     """One text for an action or a category, so that 3, 3.0 and " 3" are the same in any format."""
+    if type(value) is int or (isinstance(value, str) and len(value) > 5 and value.isascii() and value.isalnum()):
+        return str(value)  # Most ids, of which there may be millions.
     if isinstance(value, float) and value != value:
         raise ValueError("the cell is NaN")
     text = tidy(str(int(value) if isinstance(value, float) and value.is_integer() else value))
@@ -72,10 +74,20 @@ def label(value: Any) -> str:
     return text.lower() if text.lower() in ("true", "false") else text
 
 
-def moment(written: str) -> float:
-    """Seconds since 1970, taking a time with no zone for UTC."""
+def name(value: Any) -> str:
+    """The label of an action, an episode or a group. For these, "missing" cannot be one more category."""
+    text = label(value)
+    if text.lower() in ("na", "n/a", "nan", "null"):
+        raise ValueError(f"{text!r} stands for a missing value")
+    return text
+
+
+def moment(written: str, form: str | None) -> float:
+    """Seconds since 1970, from ISO 8601 or from `strptime`'s `form`. A time with no zone is in UTC."""
+    text = tidy(written).removesuffix(" UTC")
     try:
-        when = datetime.datetime.fromisoformat(tidy(written).removesuffix(" UTC"))
-    except ValueError:
-        raise ValueError(f"{written!r:.60} is neither a number nor a time written as 2024-01-31 09:30:00") from None
+        when = datetime.datetime.strptime(text, form) if form else datetime.datetime.fromisoformat(text)
+    except (ValueError, re.error):
+        wanted = form or "2024-01-31 09:30. Give its form, such as time_format='%d/%m/%Y %H:%M'"
+        raise ValueError(f"{written!r:.60} is not a time written as {wanted}") from None
     return when.replace(tzinfo=when.tzinfo or datetime.UTC).timestamp()

@@ -5,8 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import graftrl
+from graftrl.settings import find_class
 from graftrl_offline.bc import BC
+from graftrl_offline.log_collector import LogCollector
+from graftrl_offline.table_collector import TableCollector
 from graftrl_reinforce import Reinforce
+
+EXPLORING = "0.2..0.01"
+"""An action's gradient under importance ratios fades with its probability. Without this entropy bonus, a policy
+settles early on whatever is good on average, and no amount of further data moves it."""
 
 
 def choose_for_data(settings: dict[str, Any]) -> None:
@@ -17,36 +24,44 @@ def choose_for_data(settings: dict[str, Any]) -> None:
         if not given(kind, name):
             settings[name if kind == "algorithm" else f"{kind}.{name}"] = value
 
-    data = settings.get("data", settings.get("collector.data"))
-    collector = settings.setdefault("collector.type", f"graftrl-offline/{'table' if _is_table(data) else 'minari'}")
-    table = _is(collector, "table")
-    if not table and not _is(collector, "minari"):
+    algorithm = find_class("algorithm", settings.get("algorithm"))
+    if "collector.type" not in settings and _has_no_use_for_data(algorithm):
+        data = settings.get("data", settings.get("collector.data"))
+        settings["collector.type"] = f"graftrl-offline/{'table' if _is_table(data) else 'minari'}"
+    if "collector.type" not in settings:
         return
+    if not issubclass(collector := find_class("collector", settings["collector.type"]), LogCollector):
+        return
+    table = issubclass(collector, TableCollector)
+
     if "epochs" in settings:  # Passes over the log, rather than the buffer's over each rollout.
         if "steps" in settings:
             raise graftrl.GraftError("steps and epochs both say how long to train. Give one of them.")
         settings["collector.epochs"] = settings.pop("epochs")
     if table and settings.get("init_from") not in (None, "none"):
         default("collector", "encoding_from", settings["init_from"])
+    if not issubclass(algorithm, BC | Reinforce):
+        return
+    default("algorithm", "checkpoint_every", 5_000_000)
+    if not given("buffer", "type"):
+        default("buffer", "batch_size", 256)
+    if table and not given("module", "encoder") and not given("module", "memory"):
+        default("module", "type", "graftrl-offline/scorer")
+    if table and issubclass(algorithm, BC) and not any(given("collector", n) for n in ("propensity", "keep_negatives")):
+        default("collector", "reward", None)
+    # The bonus is in the units of scaled returns.
+    usual = not any(given("learner", name) for name in ("type", "scale_returns", "off_policy"))
+    if issubclass(algorithm, Reinforce) and given("collector", "propensity") and usual:
+        default("learner", "entropy", EXPLORING)
 
-    algorithm = settings.get("algorithm")
-    cloning = _is(algorithm, "bc", BC)
-    if cloning or _is(algorithm, "reinforce", Reinforce):
-        default("algorithm", "checkpoint_every", 5_000_000)
-        if not given("buffer", "type"):
-            default("buffer", "batch_size", 256)
-        if table and not given("module", "encoder") and not given("module", "memory"):
-            default("module", "type", "graftrl-offline/scorer")
-        if table and cloning and not given("collector", "propensity") and not given("collector", "keep_negatives"):
-            default("collector", "reward", None)
 
-
-def _is(choice: Any, name: str, base: type | None = None) -> bool:
-    if base is not None and isinstance(choice, str) and ":" in choice:
-        choice = graftrl.references.resolve(choice)
-    if isinstance(choice, type):
-        return base is not None and issubclass(choice, base)
-    return str(choice).lower().rpartition("/")[2] == name
+def _has_no_use_for_data(algorithm: type[graftrl.Algorithm]) -> bool:
+    """Another plugin's algorithm may make its own collectors, or have one that takes `data` for something else."""
+    if "collector" not in algorithm.kinds:
+        return False
+    choices = (vars(base).get("defaults", {}).get("collector") for base in algorithm.__mro__)
+    usual = find_class("collector", next(filter(None, choices)))
+    return issubclass(usual, LogCollector) or "data" not in usual.Config.model_fields
 
 
 def _is_table(data: Any) -> bool:

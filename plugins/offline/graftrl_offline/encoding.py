@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from graftrl_offline import cells
 from graftrl_offline.block import Block
 from graftrl_offline.store import Columns
 
@@ -75,11 +76,12 @@ class Encoding:
     def observe(self, block: Block) -> Columns:
         def scaled(name: str, mean: float, deviation: float) -> np.ndarray:
             # In float64, so that large numbers that differ little, such as times, keep their differences.
-            return ((block.numbers(name) - mean) / deviation).clip(-CLIP, CLIP).astype(np.float32)
+            return np.asarray(((block.numbers(name) - mean) / deviation).clip(-CLIP, CLIP), np.float32)
 
         obs = {}
         if self.categories:
-            obs["categories"] = np.stack([block.places(name, codes, UNSEEN) for name, codes in self._codes.items()], 1)
+            places = [block.places(name, codes, UNSEEN, cells.label) for name, codes in self._codes.items()]
+            obs["categories"] = np.stack(places, 1)
         if self.numbers or not self.categories:
             numbers = [scaled(name, *moments) for name, moments in self.numbers.items()]
             obs["numbers"] = np.stack(numbers or [np.zeros(len(block), np.float32)], 1)

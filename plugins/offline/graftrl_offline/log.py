@@ -27,6 +27,7 @@ class Holdout:
     share: float = 0.0
     seed: int = 0
     time: str | None = None
+    time_format: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,14 +82,13 @@ class Log:
             except GraftError as error:
                 raise GraftError(f"{error} The {role}'s column is given as {role}=COLUMN.") from None
         for role in ("weight", "propensity"):
-            if role not in columns.model_fields_set | columns.roles().keys() and role in self.source:
+            if role not in columns.roles() and role in self.source:
                 graftrl.notify(f"{self.source.name} has a column {role!r}, which is not used without {role}={role}.")
 
-    def pieces(self, names: Sequence[str]) -> Iterator[Piece]:
+    def pieces(self, names: Sequence[str], spread: int = 0) -> Iterator[Piece]:
         columns, count = self.columns, 0
-        # Every pass reads these, so that each comes to the same view of the decimal mark.
         needed = [*columns.roles().values(), *filter(None, [self.holdout.time]), *names]
-        for block in self.source.blocks(list(dict.fromkeys(needed)), whole=columns.episode is not None):
+        for block in self.source.blocks(list(dict.fromkeys(needed)), spread, whole=columns.episode is not None):
             if columns.episode is None:
                 first, episode = (
                     np.ones(len(block), bool),
@@ -122,24 +122,25 @@ class Log:
     def held_out(self, piece: Piece) -> np.ndarray:
         holdout = self.holdout
         if holdout.share and holdout.time is not None:
-            return piece.at_first(piece.block.times(holdout.time)) >= self._cutoff
+            return piece.at_first(piece.block.times(holdout.time, holdout.time_format)) >= self._cutoff
         return uniform(piece.group, holdout.seed) < holdout.share
 
     @functools.cached_property
     def _cutoff(self) -> float:
-        assert self.holdout.time is not None
-        times = np.concatenate([piece.block.times(self.holdout.time)[piece.first] for piece in self.pieces([])])
+        column, form = self.holdout.time, self.holdout.time_format
+        assert column is not None
+        times = np.concatenate([piece.block.times(column, form)[piece.first] for piece in self.pieces([])])
         cutoff = float(np.quantile(times, 1 - self.holdout.share, method="higher", overwrite_input=True))
         if cutoff == times.min():  # Rows of one time stay together, so the first time is trained on.
             if cutoff == times.max():
-                raise GraftError(f"{self.source.name}, column {self.holdout.time!r}: every row has the same time.")
+                raise GraftError(f"{self.source.name}, column {column!r}: every row has the same time.")
             return float(times.min(where=times > cutoff, initial=np.inf))
         return cutoff
 
     def decisions(self, encoding: Encoding, any_action: bool = False) -> Iterator[tuple[Piece, Columns]]:
         """Every row, checked and encoded. With `any_action`, one that the encoding lacks is -1 and no error."""
         columns, sums = self.columns, collections.defaultdict[str, int](int)
-        for piece in self.pieces(encoding.columns(columns.mask)):
+        for piece in self.pieces(encoding.columns(columns.mask), len(encoding.actions) // 8 if columns.mask else 0):
             block = piece.block
             action = block.places(columns.action, encoding.action_places, -1)
             block.require((action >= 0) | any_action, columns.action, "the action must be one of the policy's")

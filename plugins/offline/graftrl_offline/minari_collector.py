@@ -93,6 +93,7 @@ class MinariCollector(LogCollector):
         extra = {}
         if spec is not None and not spec.additional_wrappers:
             kwargs = json.loads(spec.to_json())["kwargs"] | {"max_episode_steps": spec.max_episode_steps}
+            kwargs.pop("render_mode", None)
             extra = {"env": spec.id, "env_kwargs": kwargs}
         return graftrl.Spaces(dataset.observation_space, dataset.action_space, MASK in self._rows, extra=extra)
 

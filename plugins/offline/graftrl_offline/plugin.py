@@ -37,7 +37,7 @@ def graftrl_configure(settings: dict[str, Any]) -> None:
 
 @graftrl.hookimpl
 def graftrl_end(algorithm: graftrl.Algorithm) -> None:
-    # Asked by name, since importing the table collector would make every run pay for polars.
-    report = getattr(algorithm.collector, "report_held_out", None)
-    if report is not None and algorithm.steps >= algorithm.config.steps:
+    # Asked by name, since importing the table collector would make every run pay for Arrow.
+    report = getattr(getattr(algorithm, "collector", None), "report_held_out", None)
+    if report is not None and algorithm.steps_left <= 0:
         report(algorithm)

@@ -87,7 +87,7 @@ class TablePolicy:
 
     def _chances(self, rows: Any, mask: Any, deterministic: bool = False) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         column = self._mask if mask is None else None
-        for block in _blocks([rows] if self._is_one(rows) else rows, self.encoding.columns(column)):
+        for block in _blocks([rows] if self._is_one(rows) else rows, self.encoding.columns(column), len(self.actions)):
             if column is not None:
                 allowed = self.encoding.allowed(block, column)
             else:
@@ -119,13 +119,13 @@ class TablePolicy:
         return flags
 
 
-def _blocks(rows: Any, names: list[str]) -> Iterator[Block]:
+def _blocks(rows: Any, names: list[str], actions: int) -> Iterator[Block]:
     if not isinstance(rows, list | tuple):
         try:
             source = open_source(table_of(rows), names[0] if names else "")
         except ValueError as error:
             raise GraftError(f"Cannot read the rows: {error}.") from None
-        yield from source.blocks(names or source.header[:1])
+        yield from source.blocks(names or source.header[:1], actions)
     elif not all(isinstance(row, Mapping) for row in rows):
         raise GraftError("A row must be a dict from the names of columns to their raw values.")
     elif rows:

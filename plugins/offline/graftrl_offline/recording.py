@@ -35,7 +35,7 @@ def record(
     """Play whole episodes and write them to the new folder `out`. Returns their scores.
 
     `policy` is a saved run, with `settings` as for `graftrl.evaluate`; or a function from one observation to
-    its action, which needs `env`.
+    its action, which needs `env` and must keep no state, since several envs are played at once.
     """
     out = Path(out).expanduser().resolve()
     if out.exists() and (out.is_file() or any(out.iterdir())):
@@ -91,6 +91,8 @@ class _Recorder(graftrl.GymCollector):
         return super().spaces
 
     def evaluate(self, module: graftrl.RLModule, episodes: int, deterministic: bool = True) -> graftrl.Evaluation:
+        if module.spaces.policy != graftrl.Spaces.policy:
+            raise GraftError("Only a policy that plays a Gymnasium env by itself can be recorded.")
         self.config = self.config.model_copy(
             update=env_settings(module.spaces, self.config.env, self.config.env_kwargs)
         )

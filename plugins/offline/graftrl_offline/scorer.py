@@ -20,7 +20,7 @@ class _RowNetwork(nn.Module):
     def __init__(self, space: Any, hidden: tuple[int, ...], outputs: int, activation: str, gain: float) -> None:
         super().__init__()
         self.numbers = space["numbers"].shape[0] if "numbers" in space.spaces else 0
-        layers = mlp(max(self.numbers, 1), hidden, outputs, activation, gain)
+        layers = list(mlp(max(self.numbers, 1), hidden, outputs, activation, gain))
         self.first, self.rest = layers[0], nn.Sequential(*layers[1:])
         if "categories" in space.spaces:
             sizes = space["categories"].nvec

@@ -27,6 +27,7 @@ CELLS_IN_A_BLOCK = 2_000_000
 HEADER_WITHIN = 30
 """The header of a CSV file must be among this many first rows, below any title."""
 _ROW = "\0row"
+_SAVE_AS_UTF8 = 'Save it as UTF-8 (in a spreadsheet, "CSV UTF-8").'
 
 
 def table_of(written: Any) -> Any:
@@ -71,7 +72,7 @@ def _explained(name: str) -> Iterator[None]:
         yield
     except (OSError, UnicodeError, csv.Error, pa.ArrowException) as error:
         if isinstance(error, UnicodeError) or "invalid UTF8" in str(error):
-            raise GraftError(f'{name} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet, "CSV UTF-8").') from None
+            raise GraftError(f"{name} is not UTF-8 text. {_SAVE_AS_UTF8}") from None
         raise GraftError(f"Cannot read {name}: {str(error).splitlines()[0]:.300}") from None
 
 
@@ -81,6 +82,8 @@ class Source(abc.ABC):
 
     def __init__(self, name: str, header: Sequence[str], decimal: str | None) -> None:
         self.name, self.header, self._decimal = name, list(header), decimal
+        if not any(map(fold, self.header)):
+            raise GraftError(f"{name} is empty.")
         self._places: dict[str, list[int]] = {}
         for place, column in enumerate(self.header):
             self._places.setdefault(fold(column), []).append(place)
@@ -109,13 +112,18 @@ class Source(abc.ABC):
             )
         return found
 
-    def blocks(self, names: Sequence[str], whole: bool = False) -> Iterator[Block]:
-        """The columns `names`, in blocks whose sizes do not depend on the file's format; or as one, if `whole`."""
+    def blocks(self, names: Sequence[str], spread: int = 0, whole: bool = False) -> Iterator[Block]:
+        """The columns `names`, in blocks whose sizes do not depend on the file's format; or as one, if `whole`.
+
+        `spread` is how many more numbers each row will become, which makes the blocks shorter.
+        """
         places = {name: self.place(name) for name in names}
         decimal, count = self._decimal, 0
         with _explained(self.name):
             tables = self._read(sorted(set(places.values())))
-            for table in _regrouped(tables, 1 << 62 if whole else max(CELLS_IN_A_BLOCK // len(places), 1000)):
+            for table in _regrouped(
+                tables, 1 << 62 if whole else max(CELLS_IN_A_BLOCK // (len(places) + spread), 1000)
+            ):
                 columns = {name: _plain(table[str(place)]) for name, place in places.items()}
                 if decimal is None and not count:
                     texts = (column[:1000].drop_null().to_pylist() for column in columns.values() if is_text(column))
@@ -224,7 +232,7 @@ class _Csv(Source):
         with _text(path) as file:
             head = list(itertools.islice(file, HEADER_WITHIN))
         if any("\0" in line for line in head):
-            raise UnicodeError
+            raise GraftError(f"{path} holds NUL characters, as UTF-16 does. {_SAVE_AS_UTF8}")
         readings = []
         for delimiter in ",;\t|":
             reader = csv.reader(head, delimiter=delimiter)

@@ -12,6 +12,9 @@ from graftrl import GraftError, tree
 
 Columns = dict[str, Any]
 """Rows as a nest of arrays, under a batch's column names."""
+MOST_ROWS = 999_999_999
+"""NumPy's hypergeometric sampler takes no more."""
+BYTES_IN_A_ROLLOUT = 50_000_000
 
 
 def select(rows: Columns, index: Any) -> Columns:
@@ -73,6 +76,8 @@ class RowStore(Store):
         columns = tree.leaves(rows)
         if not (count := len(columns[0])):
             return
+        if self.size + count > MOST_ROWS:
+            raise GraftError(f"The log has more than {MOST_ROWS:,} rows to use, the limit. Try keep_negatives.")
         self._layout = tree.map(lambda _: None, rows)
         self._record = np.dtype([(str(i), column.dtype, column.shape[1:]) for i, column in enumerate(columns)])
         records = np.empty(count, self._record)
@@ -89,7 +94,7 @@ class RowStore(Store):
         self.size += count
 
     def plan(self, rng: np.random.Generator, size: int) -> Iterator[list[tuple[int, int]]]:
-        counts = np.array(self._counts)
+        counts, size = np.array(self._counts), min(size, max(BYTES_IN_A_ROLLOUT // self._record.itemsize, 1))
         firsts, left, cursors = counts.cumsum() - counts, counts.copy(), rng.integers(counts)
         for rollouts_left in range(-(-self.size // size), 0, -1):
             taken = rng.multivariate_hypergeometric(left, -(-int(left.sum()) // rollouts_left))

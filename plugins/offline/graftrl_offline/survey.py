@@ -2,7 +2,8 @@
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -50,14 +51,16 @@ def survey(
     actions = collections.Counter(map(cells.label, columns.actions))
     counts: dict[str, collections.Counter[str]] = {}
     moments: dict[str, _Moments] = collections.defaultdict(_Moments)
+    rows = 0
     for number, piece in enumerate(log.pieces([*plain, *elsewhere])):
         block, trained = piece.block, ~log.held_out(piece)
         if not number:
             counts = {name: collections.Counter() for name in plain if name in coded or not block.is_numeric(name)}
-        _count(actions, block, columns.action, slice(None), MOST_ACTIONS)
+        _count(actions, block, columns.action, cells.name, slice(None), MOST_ACTIONS)
+        rows += int(trained.sum())
         for name in plain:
             if name in counts:
-                _count(counts[name], block, name, trained, MOST_CATEGORIES)
+                _count(counts[name], block, name, cells.label, trained, MOST_CATEGORIES)
             else:
                 moments[name].add(block.numbers(name, AS_CATEGORY)[trained])
         for pattern, family in families.items():
@@ -66,6 +69,12 @@ def survey(
                 if fold(name) in taken:
                     moments[pattern].add(block.numbers(name)[trained])
 
+    for name, seen in counts.items():
+        if name not in coded and len(seen) > max(rows / 2, 10):
+            graftrl.notify(
+                f"{source.name}, column {name!r}: text such as {next(iter(seen))!r:.60} is taken for categories, "
+                "though few rows share one. If it holds dates or amounts, write them as plain numbers."
+            )
     encoding = Encoding(
         sorted(actions, key=lambda label: (0, int(label)) if is_whole(label) else (1, label)),
         {name: moments[name].result() for name in plain if name not in counts},
@@ -80,8 +89,10 @@ def survey(
     return encoding
 
 
-def _count(counts: collections.Counter[str], block: Block, name: str, rows: np.ndarray | slice, most: int) -> None:
-    codes, labels = block.labels(name)
+def _count(
+    counts: collections.Counter[str], block: Block, name: str, read: Callable[[Any], str], rows: Any, most: int
+) -> None:
+    codes, labels = block.labels(name, read)
     found = np.bincount(codes[rows], minlength=len(labels)).tolist()
     counts.update({label: count for label, count in zip(labels, found, strict=True) if count})
     if len(counts) > most:

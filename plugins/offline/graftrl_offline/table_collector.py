@@ -47,11 +47,15 @@ class TableCollector(LogCollector):
         """Chooses the held-out rows. It is not the run's seed, so that runs are compared on the same ones."""
         time: str | None = None
         """A column of times or numbers. The latest rows are held out, rather than random ones."""
+        time_format: str | None = None
+        """How times are written, in strptime's codes, if not in ISO 8601."""
         encoding_from: Path | None = None
         """A run whose features, categories and actions to keep. init_from sets it."""
 
         def unused(self) -> dict[str, str]:
             unused = super().unused()
+            if self.time is None:
+                unused["time_format"] = "there is no time=COLUMN"
             if self.reward is None:
                 unused["keep_negatives"] = "there is no reward column"
             if self.propensity is None or self.reward is None:
@@ -69,7 +73,7 @@ class TableCollector(LogCollector):
     def _log(self) -> Log:
         config = self.config
         share = 0.0 if "holdout" in config.unused() else config.holdout
-        return Log(config, Holdout(share, config.holdout_seed, config.time))
+        return Log(config, Holdout(share, config.holdout_seed, config.time, config.time_format))
 
     @functools.cached_property
     def encoding(self) -> Encoding:
