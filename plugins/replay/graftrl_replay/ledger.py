@@ -16,7 +16,7 @@ class Ledger:
     """What eviction and sampling rules read. No query scans the buffer.
 
     `serial`, `version` and `uses` are indexed by slot. Serials number the items from 1 in order of arrival,
-    and a free slot's is 0.
+    and a free slot's is 0. Uses are counted under `max_uses`, and for a rule of the user's.
     """
 
     BYTES_PER_SLOT = 56
@@ -47,9 +47,11 @@ class Ledger:
 
     def random(self, count: int, rng: np.random.Generator) -> Slots:
         """`count` different slots, of at least that many."""
+        if self.size == self.extent:
+            return _different(count, self.size, rng)
         queue, tried = self._queue[self._head : self._tail], count
         while True:
-            found = queue.take(rng.choice(len(queue), min(tried, len(queue)), replace=False))
+            found = queue.take(_different(min(tried, len(queue)), len(queue), rng))
             found = found if len(queue) == self.size else found[found != HOLE]
             if len(found) >= min(count, self.size):
                 return found[:count]
@@ -81,10 +83,11 @@ class Ledger:
             self._free[freed:count] = np.arange(self.extent, self.size + count)
             self.extent, freed = self.size + count, count
         slots = self._queue[start:end] = self._free[freed - count : freed].copy()
-        self._place[slots] = places = np.arange(start, end)
-        self.serial[slots] = places + (self.added + 1 - start)
-        self.version[slots] = version
-        self.uses[slots] = 0
+        index, places = (slots.item(), start) if count == 1 else (slots, np.arange(start, end))  # A number is quicker.
+        self._place[index] = places
+        self.serial[index] = places + (self.added + 1 - start)
+        self.version[index] = version
+        self.uses[index] = 0
         self._tail, self.size, self.added = end, self.size + count, self.added + count
         if self._stretches is not None:
             if version not in self._stretches:
@@ -95,8 +98,9 @@ class Ledger:
     def remove(self, slots: Slots) -> None:
         """Free `slots`, which are different and in use."""
         queue, freed = self._queue, self.extent - self.size
-        queue[self._place[slots]] = HOLE
-        self.serial[slots] = 0
+        index = slots.item() if len(slots) == 1 else slots
+        queue[self._place[index]] = HOLE
+        self.serial[index] = 0
         self._free[freed : freed + len(slots)] = slots
         self.size -= len(slots)
         while self._head < self._tail and queue[self._head] == HOLE:
@@ -148,3 +152,13 @@ class Ledger:
             getattr(self, name)[: self.extent] = state[name]
         self._free[: len(state["free"])] = state["free"]
         self._lay_out(state["queue"], state["head"])
+
+
+def _different(count: int, limit: int, rng: np.random.Generator) -> Slots:
+    """`count` different numbers below `limit`, every choice and order being equally likely."""
+    if count * count < limit:  # Independent draws will most likely differ, and cost a third as much.
+        numbers = (rng.random(count) * limit).astype(np.int64)
+        in_order = np.sort(numbers)
+        if not np.count_nonzero(in_order[1:] == in_order[:-1]):
+            return numbers
+    return rng.choice(limit, count, replace=False)

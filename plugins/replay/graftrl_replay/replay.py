@@ -21,11 +21,12 @@ T = TypeVar("T")
 
 
 class Draw(NamedTuple):
-    """One shard's items, as their slots and serials, with the sampler's weights if it has any."""
+    """One shard's items, as their slots, with the sampler's weights if it has any."""
 
     slots: Slots
-    serials: Slots
     weight: Floats | None
+    added: int
+    """How many items had been added by then. A slot whose serial is higher has a new item."""
 
 
 class Replay(graftrl.Buffer[T]):
@@ -106,6 +107,7 @@ class Replay(graftrl.Buffer[T]):
         self.ledger = Ledger(config.capacity)
         self.sampler: Sampler = SAMPLERS.get(config.sampler, config.sampler)(self.ledger, config, self.rng)
         self.eviction: Eviction = (config.eviction or Eviction)(self.ledger, config, self.rng)
+        self._counts_uses = bool(config.max_uses or config.eviction) or config.sampler not in SAMPLERS
         self._rounds = self._rounds_before = 0
         self._learning_from: tuple[Any, Draw] | None = None
 
@@ -132,12 +134,14 @@ class Replay(graftrl.Buffer[T]):
         if self.ledger.size < size * shards:
             return None
         slots, weight = self.sampler.draw(size * shards)
-        self.ledger.uses[slots] += 1
+        if self._counts_uses:
+            self.ledger.uses[slots] += 1
         self.sampler.drawn(slots)
         self.eviction.drawn(slots)
-        serials = self.ledger.serial.take(slots)
+        if shards == 1:
+            return [Draw(slots, weight, self.ledger.added)]
         parts = [slice(shard * size, (shard + 1) * size) for shard in range(shards)]
-        return [Draw(slots[part], serials[part], None if weight is None else weight[part]) for part in parts]
+        return [Draw(slots[part], None if weight is None else weight[part], self.ledger.added) for part in parts]
 
     def draw_size(self) -> int:
         return self.config.batch_size
@@ -158,7 +162,8 @@ class Replay(graftrl.Buffer[T]):
             )
         if not (values.min() >= 0 and values.max() < np.inf):
             raise GraftError("Priorities must be finite, and not negative.")
-        held = self.ledger.serial.take(draw.slots) == draw.serials
+        serials = self.ledger.serial.take(draw.slots)
+        held = (serials > 0) & (serials <= draw.added)
         self.sampler.prioritize(draw.slots[held], values[held])
 
     def batches(self, *, version: int = 0) -> Iterator[Any]:
@@ -193,6 +198,9 @@ class Replay(graftrl.Buffer[T]):
     def item_priorities(self, batch: Any, priorities: Floats) -> Floats:
         """One priority for each item, from one for each row of its batch."""
         return priorities
+
+    def scheduled(self) -> dict[str, float]:
+        return {name: value for name, value in super().scheduled().items() if name not in self.config.unused()}
 
     def metrics(self) -> dict[str, float]:
         return {"buffer_size": len(self)}

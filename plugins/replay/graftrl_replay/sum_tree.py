@@ -39,7 +39,9 @@ class SumTree:
         running = self._levels[-1].cumsum()
         while True:
             top, *below = rng.random((len(self._levels), count))
+            top.sort()  # A search is much quicker in order.
             slots = running.searchsorted(top * running[-1], "right")
+            rng.shuffle(slots)
             for nodes, uniform in zip(reversed(self._nodes), below, strict=True):
                 sums = nodes.take(slots, 0) @ _RUNNING_SUM
                 slots = slots * FAN_OUT + (sums > (uniform * sums[:, -1])[:, None]).argmax(1)
@@ -54,4 +56,4 @@ class SumTree:
             self._changed.clear()
             for nodes, above in zip(self._nodes, self._levels[1:], strict=True):
                 places = places // FAN_OUT
-                above[places] = nodes.take(places, 0).sum(1)
+                above[places] = np.einsum("ij->i", nodes.take(places, 0))
