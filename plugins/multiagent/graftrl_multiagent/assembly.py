@@ -50,8 +50,9 @@ class PolicyAssembly(graftrl.Assembly):
                     self._settings[name] = settings.resolve(overrides, inherited, kinds)
                 else:  # An evaluation has no learner to check that one's settings against.
                     self._settings[name] = settings.resolve({}, inherited | overrides, kinds)
-                if own.frozen and len(kinds) == len(KINDS):
-                    settings.resolve(overrides, inherited, ["module"])  # It has no learner or buffer to set.
+            if own.frozen and len(kinds) == len(KINDS):
+                with _about(name, " is frozen, so it has only a module to set"), graftrl.references.only(()):
+                    settings.resolve(overrides, inherited, ["module"])
 
     def module(self) -> graftrl.RLModule:
         if self._joint:
@@ -141,7 +142,7 @@ def _shared_encoders(spaces: graftrl.Spaces, resolved: Mapping[str, settings.Set
             raise GraftError(f"shared_encoder needs a module with an `encoder` setting, and {module} has none.")
     name, config = next(iter(configs.items()))
     size = sharing[name].extra["shared_size"]
-    inlets, encoder = encoders.split_encoder(sharing, size, config.encoder, config.critic_only)
+    inlets, encoder = encoders.split_encoder(sharing, size, config.encoder, config.critic_only, nn.Tanh)
     return {name: nn.Sequential(inlet, encoder) for name, inlet in inlets.items()}
 
 
@@ -149,6 +150,8 @@ def _member(
     resolved: settings.Settings, member: graftrl.Spaces, encoder: nn.Module | None, context: graftrl.Context
 ) -> graftrl.RLModule:
     config = dict(resolved.configs["module"])
+    if member.extra["central"] and (reason := resolved.configs["module"].unused().get("critic_only")):
+        raise GraftError(f"The setting 'central_critic' would have no effect: {reason}.")
     config["critic_only"] = encoders.critic_keys(member, config["critic_only"])
     if encoder is None and config.get("encoder") is not None:
         # An encoder that was given as an object is copied, since policies share one only when asked to.
@@ -183,8 +186,8 @@ def _state_of(state: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _about(name: str) -> Iterator[None]:
+def _about(name: str, remark: str = "") -> Iterator[None]:
     try:
         yield
     except GraftError as error:
-        raise GraftError(f"The policy {name!r}: {error}") from None
+        raise GraftError(f"The policy {name!r}{remark}: {error}") from None

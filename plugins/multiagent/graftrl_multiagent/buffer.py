@@ -16,6 +16,11 @@ class MultiBuffer(graftrl.Buffer[Batch]):
         self._fed: list[str] = []
         self._drawing: dict[str, Iterator[Any]] = {}
 
+    def attach(self, module: graftrl.RLModule) -> None:
+        assert isinstance(module, graftrl.MultiRLModule)
+        for name, member in self.members.items():
+            member.attach(module[name])
+
     def add(self, item: Batch, *, version: int = 0) -> None:
         self._fed = list(item)
         for name, rollout in item.items():

@@ -60,28 +60,31 @@ def built(encoder: Any, space: Space[Any]) -> nn.Module:
 
 
 def split_encoder(
-    members: Mapping[str, graftrl.Spaces], size: int, encoder: Any = None, critic_only: Sequence[str] = ()
+    members: Mapping[str, graftrl.Spaces],
+    size: int,
+    encoder: Any = None,
+    critic_only: Sequence[str] = (),
+    activation: type[nn.Module] = nn.Identity,
 ) -> tuple[dict[str, nn.Module], nn.Module]:
     """What each member runs by itself on its encoded observations, and the encoder that all run after that.
 
     Where the observations differ, the first is a layer of `size` features, and those are the encoder's input.
-    Without an `encoder` of the user's, it is one layer of that size.
+    Without an `encoder` of the user's, it is one layer of that size, with this `activation`.
     """
     features = {
         name: graftrl.RLModule(member, critic_only=critic_keys(member, critic_only)).observations.actor
         for name, member in members.items()
     }
     first, *others = map(own_space, members.values())
-    inlets: dict[str, nn.Module] = {}
     if all(space == first for space in others):
-        inlets = {name: Own(member) for name, member in members.items()}
-        return inlets, _layer(next(iter(features.values())), size) if encoder is None else built(encoder, first)
-    inlets = {name: _layer(own, size) for name, own in features.items()}
+        made = _layer(next(iter(features.values())), size, activation) if encoder is None else built(encoder, first)
+        return {name: Own(member) for name, member in members.items()}, made
+    inlets = {name: _layer(own, size, nn.Tanh) for name, own in features.items()}
     if encoder is None:
-        return inlets, nn.Sequential(nn.Linear(size, size), nn.Tanh())
+        return inlets, nn.Sequential(nn.Linear(size, size), activation())
     return inlets, built(encoder, Box(-1, 1, (size,), np.float32))
 
 
-def _layer(features: Sequence[graftrl.Feature], size: int) -> nn.Module:
+def _layer(features: Sequence[graftrl.Feature], size: int, activation: type[nn.Module]) -> nn.Module:
     joined = Joined(features)
-    return nn.Sequential(joined, nn.Linear(joined.size, size), nn.Tanh())
+    return nn.Sequential(joined, nn.Linear(joined.size, size), activation())

@@ -89,7 +89,8 @@ class ParallelGame(Game):
         return [(agent, obs.get(agent), infos.get(agent, NO_INFO), 0.0, False, False) for agent in self.env.agents]
 
     def _step(self, actions: dict[Any, Any]) -> list[Event]:
-        # The env gets its own dict, since it may change it and the history keeps this one.
+        # In the env's order of agents, and as a copy, since an env may rely on the one and change the other.
+        actions = {agent: actions[agent] for agent in self.env.agents if agent in actions}
         observations, rewards, terminations, truncations, infos = self.env.step(dict(actions))
         present = dict.fromkeys(self.env.agents)
         events = []

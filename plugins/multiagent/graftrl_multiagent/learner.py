@@ -1,7 +1,6 @@
 """`MultiLearner`: an ordinary learner for each policy, with what they share stepped once."""
 
 import collections
-import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -80,6 +79,4 @@ class MultiLearner(graftrl.Learner):
 
     def set_extra_state(self, state: Any) -> None:
         if self._optimizer is not None:
-            groups = self._optimizer.param_groups
-            self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": copy.deepcopy(state["shared"])})
-            self._optimizer.param_groups = groups  # The copies that loading makes would not follow the schedules.
+            graftrl.load_optimizer(self._optimizer, state["shared"])

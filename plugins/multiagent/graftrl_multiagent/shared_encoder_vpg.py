@@ -37,7 +37,7 @@ class SharedEncoderModule(graftrl.MultiRLModule):
         encoder: graftrl.Reference | None = None
         """Your nn.Module from observations to `[B, features]`, or a function of their space that makes one."""
         encoder_size: graftrl.Count = 64
-        """The width of the default encoder, and of the input layers that differing observations get."""
+        """The width of the default encoder, a linear layer, and of the input layers that differing observations get."""
         hidden: graftrl.Sizes = (64,)
         """The widths of each head's hidden layers."""
 
