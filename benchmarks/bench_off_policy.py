@@ -42,7 +42,7 @@ WORKLOADS = {
     "sac-cheetah": Workload(
         "HalfCheetah-v5, 256×256, batch 256, an update a step",
         {
-            "graftrl": ours("sac", "HalfCheetah-v5", 750, (1, 2), device="cpu"),
+            "graftrl": ours("sac", "HalfCheetah-v5", 750, (2,), device="cpu"),
             "SBX": peer("sbx", "SAC", "HalfCheetah-v5", 500),
             "SB3": peer("stable_baselines3", "SAC", "HalfCheetah-v5", 250),
         },

@@ -25,8 +25,8 @@ class Draw(NamedTuple):
 
     slots: Slots
     weight: Floats | None
-    added: int
-    """How many items had been added by then. A slot whose serial is higher has a new item."""
+    moment: tuple[int, int] = (0, 0)
+    """How many items had been added by then, and how many were held."""
 
 
 class Replay(graftrl.Buffer[T]):
@@ -138,10 +138,11 @@ class Replay(graftrl.Buffer[T]):
             self.ledger.uses[slots] += 1
         self.sampler.drawn(slots)
         self.eviction.drawn(slots)
+        moment = self.ledger.added, self.ledger.size
         if shards == 1:
-            return [Draw(slots, weight, self.ledger.added)]
+            return [Draw(slots, weight, moment)]
         parts = [slice(shard * size, (shard + 1) * size) for shard in range(shards)]
-        return [Draw(slots[part], None if weight is None else weight[part], self.ledger.added) for part in parts]
+        return [Draw(slots[part], None if weight is None else weight[part], moment) for part in parts]
 
     def draw_size(self) -> int:
         return self.config.batch_size
@@ -162,9 +163,12 @@ class Replay(graftrl.Buffer[T]):
             )
         if not (values.min() >= 0 and values.max() < np.inf):
             raise GraftError("Priorities must be finite, and not negative.")
-        serials = self.ledger.serial.take(draw.slots)
-        held = (serials > 0) & (serials <= draw.added)
-        self.sampler.prioritize(draw.slots[held], values[held])
+        slots, ledger = draw.slots, self.ledger
+        if (ledger.added, ledger.size) != draw.moment:
+            serials = ledger.serial.take(slots)
+            held = (serials > 0) & (serials <= draw.moment[0])
+            slots, values = slots[held], values[held]
+        self.sampler.prioritize(slots, values)
 
     def batches(self, *, version: int = 0) -> Iterator[Any]:
         """The updates that the items added since the last call have earned."""
@@ -281,4 +285,4 @@ class Replay(graftrl.Buffer[T]):
 def as_floats(values: Any) -> Floats:
     if isinstance(values, torch.Tensor):
         values = (values.float() if values.dtype is torch.bfloat16 else values).numpy(force=True)
-    return np.asarray(values, np.float64)
+    return np.asarray(values, np.float32)

@@ -2,12 +2,16 @@
 
 from typing import Any
 
+import numpy as np
+
 from graftrl_replay.ledger import Slots
 from graftrl_replay.rule import Rule
 from graftrl_replay.sum_tree import Floats, SumTree
 
 LEAST_PRIORITY = 1e-6
 """Added to every priority, so that each item can still be drawn."""
+MOST_PRIORITY = 1e25
+"""Higher ones count as this, so that their sum fits a float32."""
 
 
 class Sampler(Rule):
@@ -45,10 +49,13 @@ class Prioritized(Sampler):
 
     def draw(self, count: int) -> tuple[Slots, Floats]:
         slots, values = self._tree.draw(count, self.rng)
+        if self.config.shards > 1:  # Each shard must come from the whole buffer.
+            order = self.rng.permutation(count)
+            slots, values = slots[order], values[order]
         return slots, (values.min() / values) ** float(self.config.priority_correction)
 
     def prioritize(self, slots: Slots, priorities: Floats) -> None:
-        values = (priorities + LEAST_PRIORITY) ** self.config.priority_exponent
+        values = np.minimum(priorities + LEAST_PRIORITY, MOST_PRIORITY) ** self.config.priority_exponent
         self._highest = float(values.max(initial=self._highest))
         self._tree.set(slots, values)
 

@@ -17,6 +17,7 @@ class TensorReplay(Replay[Batch]):
     def setup(self) -> None:
         super().setup()
         self.table: Table | None = None
+        self._on_cpu = self.context.device.type == "cpu"
 
     def add(self, item: Batch, *, version: int = 0) -> None:
         table = self.table or self.allocate(item, 0)
@@ -48,7 +49,7 @@ class TensorReplay(Replay[Batch]):
         assert self.table is not None
         batch: Batch = self.table.read(draw.slots)
         if draw.weight is not None:
-            weight = self.on_device(draw.weight.astype(np.float32))
+            weight = self.on_device(np.asarray(draw.weight, np.float32))
             if "weight" in batch:
                 weight = batch["weight"] * weight.view(-1, *[1] * (batch["weight"].dim() - 1))
             batch["weight"] = weight
@@ -56,7 +57,7 @@ class TensorReplay(Replay[Batch]):
 
     def on_device(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
-        return tensor if self.context.device.type == "cpu" else tensor.to(self.context.device, non_blocking=True)
+        return tensor if self._on_cpu else tensor.to(self.context.device, non_blocking=True)
 
     def dump_contents(self) -> Any:
         return None if self.table is None else {"rows": self.table.dump(self.ledger.extent)}

@@ -20,7 +20,7 @@ def steps(reward, first=0, **flags):
 
 def everything(buffer):
     """Each row held, or the sequence that begins with it, from oldest to newest."""
-    return buffer.read(Draw(buffer.ledger.oldest(len(buffer)), None, buffer.ledger.added))
+    return buffer.read(Draw(buffer.ledger.oldest(len(buffer)), None))
 
 
 def holding(*rollouts, **chosen):
