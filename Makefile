@@ -17,7 +17,8 @@ lint: $(BIN)/graftrl
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(BIN)/graftrl: pyproject.toml constraints.txt
+$(BIN)/graftrl: pyproject.toml $(wildcard plugins/*/pyproject.toml) constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]' \
+		--editable 'plugins/offline[dev]' --editable 'plugins/text[dev]'
 	touch $@

@@ -36,7 +36,7 @@ class Work:
             timed = longer * self.iterations * size
             return graftrl_rate("ppo", self.env, 2 * size, timed, threads=threads, **self.settings() | chosen)
 
-        return Contender(measure)
+        return Contender(measure, variants=(None,))  # The threads that it chooses by default.
 
     def model(self, library, algorithm="PPO", policy="MlpPolicy", native=False, **policy_kwargs):
         from stable_baselines3.common.env_util import make_vec_env

@@ -2,7 +2,7 @@
 
 from harness import Contender, Workload, graftrl_rate, steady_rate
 
-WARM_UP, TIMED = 2_000, 20_000
+WARM_UP, TIMED = 2_000, 15_000
 
 
 def ours(threads):
@@ -31,7 +31,7 @@ WORKLOADS = {
     "vpg-cartpole": Workload(
         "CartPole-v1, 10 episodes an update, one hidden layer of 64",
         {
-            "graftrl": Contender(ours),
+            "graftrl": Contender(ours, variants=(None,)),
             "RLlib": Contender(rllib, "rllib", variants=(0, 1)),  # One env, in the driver or in a runner.
             "RLlib, two runners": Contender(rllib, "rllib", variants=(2,)),
         },

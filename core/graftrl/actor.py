@@ -12,6 +12,7 @@ from graftrl.capture.accelerator import Accelerator
 from graftrl.errors import GraftError
 from graftrl.module import RLModule
 from graftrl.part import Context
+from graftrl.spaces import MASK, MaskLayout
 
 
 class Actor:
@@ -27,6 +28,7 @@ class Actor:
         self.module = module
         self._deterministic = deterministic
         self._captured = (accelerator or Accelerator()).capture(name, self._act_into, self._enter)
+        self._masked: dict[int | tuple[int, ...], list[tuple[tree.Path, MaskLayout]]] = {}
         self._slots: dict[int | tuple[int, ...], tuple[Any, Any, Any]] = {}
 
     def __call__(self, inputs: dict[str, Any], rows: int | tuple[int, ...]) -> dict[str, Any]:
@@ -43,6 +45,8 @@ class Actor:
             self._captured(placed)
             tree.map(Tensor.copy_, host[1], placed[1])
         columns: dict[str, Any] = tree.map(np.ndarray.copy, found)
+        for path, layout in self._masked[rows]:
+            layout.check_obeyed(tree.get(inputs, path)[MASK], tree.get(columns, path)["action"])
         return columns
 
     def _make_slots(self, inputs: dict[str, Any], rows: int | tuple[int, ...]) -> None:
@@ -52,13 +56,22 @@ class Actor:
             found = tree.map(lambda column: column.new_empty(column.shape), self._act(given))
         for columns, count in [(found, rows)] if isinstance(rows, int) else zip(found.values(), rows, strict=True):
             _check_shapes(columns, count)
+        spaces = self.module.spaces
+        members = {(): spaces} if isinstance(rows, int) else {(name,): spaces.members[name] for name in inputs}
+        self._masked[rows] = [
+            (at, MaskLayout(own.action)) for at, own in members.items() if MASK in tree.get(inputs, at)
+        ]
         placed = given, found
         host = placed if self.module.device.type == "cpu" else tree.map(Tensor.cpu, placed)
         self._slots[rows] = tree.map(Tensor.numpy, host), host, placed
 
     def initial_state(self, rows: int) -> Any:
         state = self.module.initial_state()
-        return None if state is None else tree.map(lambda part: np.stack([part.detach().cpu().numpy()] * rows), state)
+        if state is None:
+            return None
+        if not all(isinstance(part, Tensor) and not part.requires_grad for part in tree.leaves(state)):
+            raise GraftError("`initial_state` must give a tensor, or a dict or tuple of them, that is not trained.")
+        return tree.map(lambda part: np.stack([part.cpu().numpy()] * rows), state)
 
     def _enter(self) -> None:
         if self.module.training:

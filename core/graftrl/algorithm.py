@@ -13,7 +13,7 @@ from pydantic import Field
 
 from graftrl import hardware, signals
 from graftrl.assembly import Assembly, assembly_of
-from graftrl.batch import Batch
+from graftrl.batch import Batch, check_columns
 from graftrl.buffer import Buffer
 from graftrl.capture.accelerator import Accelerator
 from graftrl.collector import Collector, Evaluation
@@ -70,6 +70,8 @@ class Algorithm(Part):
 
     def __init__(self, settings: Settings, callbacks: Sequence[Any] = (), quiet: bool = False) -> None:
         self.settings = settings
+        if not isinstance(callbacks, Sequence):
+            callbacks = [callbacks]
         self.callbacks = [*callbacks] if quiet else [*callbacks, ProgressDisplay()]
         self.version = 0
         """Iterations so far."""
@@ -139,6 +141,7 @@ class Algorithm(Part):
         self.accelerator.doubt()
         if not isinstance(prepared, dict):
             raise GraftError("`prepare` must return the rollout with its new columns: `rollout | {...}`.")
+        check_columns(prepared, prepared.keys() - rollout.keys())
         return prepared
 
     def learn(self, learner: Learner, buffer: Buffer[Any]) -> None:
@@ -181,7 +184,8 @@ class Algorithm(Part):
     def metrics(self) -> dict[str, Any]:
         """The parts' metrics for the iteration that has just ended."""
         metrics = self.collector.metrics() | self.buffer.metrics() | self.learner.metrics()
-        return metrics | {name: value for part in self.parts().values() for name, value in part.scheduled().items()}
+        now = {name: value for part in self.parts().values() for name, value in part.scheduled().items()}
+        return metrics | {f"{name}_setting" if name in metrics else name: value for name, value in now.items()}
 
     def train(self, until: int | None = None) -> Self:
         """Train until the budget is spent, or to the first iteration's end past `until` steps."""
@@ -195,6 +199,8 @@ class Algorithm(Part):
             stack.enter_context(signals.deferred(self._interrupt))
             if self.folder is not None:
                 stack.enter_context(self.folder.locked())
+                if self.folder.last is None:
+                    stack.push(self._discard_if_stillborn)
                 if self.folder.last is None or self.changed:
                     self._checkpoint(self.folder)
                 self.folder.describe(self.settings.dump(), self.log)
@@ -203,13 +209,27 @@ class Algorithm(Part):
             self._emit("graftrl_start")
             stack.callback(self._emit, "graftrl_end")
             while not over():
-                due = self._iterate()
-                if self.folder is not None and (due or over()):
+                before = self.steps
+                self._iterate()
+                try:
+                    self._report(before)
+                except Exception:  # The run is whole here, so a failed evaluation or callback loses nothing.
+                    if self.folder is not None:
+                        with contextlib.suppress(GraftError):  # On a full disk, the first error says it best.
+                            self.folder.describe(self.settings.dump(), self.log)
+                            self._checkpoint(self.folder)
+                    raise
+                due = over() or self._best_steps == self.steps or self._passed(self.config.checkpoint_every, before)
+                if self.folder is not None and due:
                     self._checkpoint(self.folder)
         return self
 
-    def _iterate(self) -> bool:
-        """Run an iteration. Returns whether a checkpoint is due."""
+    def _discard_if_stillborn(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        """A run that fails in its first iteration leaves its folder free for the next attempt."""
+        if isinstance(error, Exception) and self.version == 0 and self.folder is not None:
+            self.folder.discard()
+
+    def _iterate(self) -> None:
         began, before = time.perf_counter(), self.steps
         for part in (self, *self.parts().values()):
             part.advance(before, self.config.steps)
@@ -222,21 +242,28 @@ class Algorithm(Part):
             self.accelerator.review(self.steps_left / max(self.steps - before, 1))
         self._seconds += time.perf_counter() - began
 
-        def passed(period: int | None) -> bool:
-            return period is not None and self.steps // period > before // period
+    def _passed(self, period: int | None, before: int) -> bool:
+        return period is not None and self.steps // period > before // period
 
-        metrics = {"steps": self.steps, "seconds": round(self._seconds, 3)} | self.metrics()
-        if passed(self.config.eval_every):
-            metrics["eval_return"] = self.evaluate().mean
-            if self._best_return is None or metrics["eval_return"] > self._best_return:
-                self._best_steps, self._best_return = self.steps, metrics["eval_return"]
-        if self.changed:
-            metrics["changed"], self.changed = self.changed, {}
-        line = self.log.append(metrics)
+    def _report(self, before: int) -> None:
+        """Evaluate if that is due, log the iteration that began at `before` steps, and tell the listeners."""
+        metrics: dict[str, Any] = {"steps": self.steps, "seconds": round(self._seconds, 3)}
+        try:
+            found = self.metrics()
+            if clashes := metrics.keys() & found.keys():
+                raise GraftError(f"A part has a metric called {clashes.pop()!r}, which is the run's own. Rename it.")
+            metrics |= found
+            if self._passed(self.config.eval_every, before):
+                metrics["eval_return"] = self.evaluate().mean
+                if self._best_return is None or metrics["eval_return"] > self._best_return:
+                    self._best_steps, self._best_return = self.steps, metrics["eval_return"]
+        finally:
+            if self.changed:
+                metrics["changed"], self.changed = self.changed, {}
+            line = self.log.append(metrics)
         if self.folder is not None:
             self.folder.log(line)
         self._emit("graftrl_iteration", metrics=metrics)
-        return passed(self.config.checkpoint_every) or self._best_steps == self.steps
 
     def stop(self) -> None:
         """End `train` once this iteration is over."""
@@ -260,7 +287,7 @@ class Algorithm(Part):
             return self.collector.evaluate(self.module, episodes, deterministic)
 
     def save(self, path: str | Path | None = None) -> Path:
-        """Add a checkpoint to the run's folder, or to a new one at `path`. Returns the checkpoint's path."""
+        """Add a checkpoint, never to be dropped, to the run's folder or a new one at `path`. Returns its path."""
         folder = self.folder
         if path is not None and (folder is None or Path(path).expanduser().resolve() != folder.path):
             place = Path(path).expanduser().resolve()
@@ -270,14 +297,13 @@ class Algorithm(Part):
         with contextlib.nullcontext() if self._training and folder is self.folder else folder.locked():
             if folder.last is not None:  # The metrics that a checkpoint counts must be there before it is.
                 folder.describe(self.settings.dump(), self.log)
-                return self._checkpoint(folder)
-            saved = self._checkpoint(folder)
+            saved = self._checkpoint(folder, keep=True)
             folder.describe(self.settings.dump(), self.log)
             return saved
 
-    def _checkpoint(self, folder: RunFolder) -> Path:
+    def _checkpoint(self, folder: RunFolder, keep: bool = False) -> Path:
         state = {"settings": self.settings.dump(), "spaces": self.module.spaces.dump()} | self.state_dict()
-        path = folder.save(state, self.steps, self.config.keep_checkpoints, self._best_steps)
+        path = folder.save(state, self.steps, self.config.keep_checkpoints, self._best_steps, keep)
         self._emit("graftrl_checkpoint", path=path)
         return path
 
@@ -306,6 +332,10 @@ class Algorithm(Part):
         if self.collector.was_cut:
             self.buffer.cut()
 
+    def forget_best(self) -> None:
+        """Let the next evaluation be the best, whatever came before."""
+        self._best_steps = self._best_return = None
+
     def close(self) -> None:
         """Free the envs and their workers."""
         if hasattr(self, "collector"):
@@ -325,5 +355,6 @@ def load_part(name: str, part: Any, state: Any) -> None:
     except (RuntimeError, ValueError) as error:
         if not isinstance(part, torch.nn.Module):
             raise
-        details = [line.strip() for line in str(error).splitlines()]
-        raise GraftError(f"The checkpoint does not fit this {name}: {details[min(1, len(details) - 1)]}") from None
+        _, first, *_ = [*str(error).splitlines(), str(error)]
+        advice = "Settings that shape the networks, such as hidden, memory and normalize, cannot change."
+        raise GraftError(f"The checkpoint does not fit this {name}. {advice} ({first.strip():.200})") from None

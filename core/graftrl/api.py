@@ -6,19 +6,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from graftrl import config_file, hardware, references, run_folder
 from graftrl.algorithm import Algorithm, load_part
 from graftrl.assembly import assembly_of
 from graftrl.checkpoint import Checkpoint
 from graftrl.collector import Evaluation
+from graftrl.errors import GraftError, notify
 from graftrl.module import RLModule
 from graftrl.part import Context
 from graftrl.registry import registry
 from graftrl.run_folder import RunFolder, open_checkpoint
-from graftrl.settings import Settings, flatten, resolve
+from graftrl.settings import Settings, find_class, flatten, resolve
 from graftrl.spaces import Spaces
 from graftrl.target import Target
+
+_SCORED_ON = ("collector.env", "collector.eval_env", "collector.wrappers")
 
 
 def make(
@@ -39,9 +43,13 @@ def make(
     """
     given = {} if config is None else flatten(config_file.read(_path(config)))
     named = {name: value for name, value in (("algorithm", algorithm), ("env", env)) if value is not None}
+    filed = given.get("algorithm") if "learner.type" in given else None
+    if filed and algorithm and find_class("algorithm", filed) is not find_class("algorithm", algorithm):
+        raise GraftError(f"{config} sets up the algorithm {filed!r} and its parts, so it cannot serve another.")
     for name, value in flatten(named | settings).items():
         given.pop(name, None)  # Of two names for one setting, the later wins.
-        given[name] = value
+        if value is not None or name != "seed":
+            given[name] = str(value) if isinstance(value, torch.device) else value
     registry().manager.hook.graftrl_configure(settings=given)
     resolved = resolve(given)
     folder = _new_folder(out)
@@ -51,7 +59,7 @@ def make(
             made.config = made.config.model_copy(update={"steps": steps})
             resolved.configs["algorithm"] = resolved.configs["algorithm"].model_copy(update={"steps": steps})
         if made.config.init_from is not None:
-            load_part("module", made.module, open_checkpoint(_path(made.config.init_from))["module"])
+            _start_from(open_checkpoint(_path(made.config.init_from)), made)
         if hasattr(made, "assembly"):  # A subclass's `setup` may do without one.
             made.assembly.initialize(made.module)
             for layer in made.learner.modules():
@@ -79,6 +87,9 @@ def load(
     before = saved["settings"]
     with _trusted(trust, settings, "load", path):
         resolved = resolve(settings, before)
+    changed = {name: now for name, now in resolved.dump().items() if now != before.get(name, now)}
+    if at_start := changed.keys() & {"seed", "init_from"}:
+        raise GraftError(f"The setting {at_start.pop()!r} would have no effect: the run has already begun.")
     run, folder = saved.path.parent.parent, _new_folder(out)
     in_run = run_folder.checkpoints(run)
     if folder is None and in_run[-1:] == [saved.path]:
@@ -86,8 +97,11 @@ def load(
     with _closed_on_error(resolved, callbacks, quiet) as made:
         Spaces.parse(saved["spaces"]).check_same(made.module.spaces)
         made.load_state_dict(saved)
+        # A score is no mark to beat once its checkpoint is elsewhere, or it was earned on another env.
+        if folder is None or folder.last is None or any(name.startswith(_SCORED_ON) for name in changed):
+            made.forget_best()
         made.folder = folder
-        made.changed |= {name: now for name, now in resolved.dump().items() if now != before.get(name, now)}
+        made.changed |= changed
         if saved.path in in_run:
             made.log.restore(run / run_folder.METRICS, made.version)
     return made
@@ -120,7 +134,9 @@ def evaluate(
     before = saved["settings"]
     episodes = before["eval_episodes"] if episodes is None else episodes
     device = hardware.device(settings.pop("device", "cpu"))
-    context = Context(before["gamma"], device, np.random.SeedSequence(before["seed"] if seed is None else seed))
+    context = Context(
+        before.get("gamma", Context.gamma), device, np.random.SeedSequence(before["seed"] if seed is None else seed)
+    )
     if "env" in settings:
         before.pop("collector.eval_env", None)  # The env that is asked for is the one to evaluate on.
     with _trusted(trust, settings, "evaluate", path):
@@ -136,7 +152,7 @@ def evaluate(
 
 
 def _path(path: str | Path) -> Path:
-    return Path(path).expanduser().resolve()
+    return Path(str(path)).expanduser().resolve()
 
 
 def _new_folder(out: str | Path | None) -> RunFolder | None:
@@ -145,6 +161,16 @@ def _new_folder(out: str | Path | None) -> RunFolder | None:
     folder = RunFolder(_path(out))
     folder.check_ours()
     return folder
+
+
+def _start_from(saved: Checkpoint, made: Algorithm) -> None:
+    load_part("module", made.module, saved["module"])
+    before, now = saved["settings"], made.settings.dump()
+    differing = [name for name in now if name.startswith("module.") and now[name] != before.get(name, now[name])]
+    if Spaces.parse(saved["spaces"]).action != made.module.spaces.action:
+        differing.append("action space")
+    if differing:
+        notify(f"init_from: these weights were trained with another {', '.join(differing)}, so they may act otherwise.")
 
 
 def _restore(module: RLModule, state: Any, saved: Checkpoint) -> None:

@@ -1,12 +1,13 @@
 """Batches: plain dicts of tensors, the same seen from the next step, and weighted statistics."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from graftrl import tree
+from graftrl.errors import GraftError
 
 Batch = dict[str, Any]
 
@@ -86,6 +87,18 @@ def gathered(batch: Any) -> Batch:
     """A plain batch, from whatever a buffer yields."""
     plain: Batch = tree.map(lambda leaf: leaf.gather() if isinstance(leaf, Rows) else leaf, batch)
     return plain
+
+
+def check_columns(rollout: Batch, names: Iterable[str]) -> None:
+    """Refuse a column that does not have a value for each row, since it would be paired with the wrong ones."""
+    if isinstance(valid := rollout.get("valid"), Tensor):
+        for name in names:
+            for column in tree.leaves(rollout[name]):
+                if not isinstance(column, Tensor) or column.shape[: valid.dim()] != valid.shape:
+                    found = f"has shape {list(column.shape)}" if isinstance(column, Tensor) else "is not a tensor"
+                    raise GraftError(
+                        f"The column {name!r} {found}, but must begin with the rollout's {list(valid.shape)}."
+                    )
 
 
 def to_rows(rollout: Batch) -> Batch:

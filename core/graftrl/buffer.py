@@ -12,6 +12,7 @@ from torch import Tensor
 from graftrl import tree
 from graftrl.batch import Batch, Rows, bucket, to_rows
 from graftrl.config import Count
+from graftrl.errors import GraftError
 from graftrl.learner import Update
 from graftrl.module import RLModule
 from graftrl.part import Context, Part
@@ -79,6 +80,11 @@ class RolloutBuffer(Buffer[Batch]):
         self._storage: Batch = {}
         self._units = np.zeros((1, 0), np.int64)
         self._stopped = False
+
+    def attach(self, module: RLModule) -> None:
+        default = self.Config.model_fields["sequence_length"].default
+        if self.config.sequence_length != default and module.initial_state() is None:
+            raise GraftError("The setting 'buffer.sequence_length' would have no effect: the module has no memory.")
 
     def add(self, item: Batch, *, version: int = 0) -> None:
         valid = item["valid"].cpu().numpy()

@@ -122,13 +122,16 @@ def _resume(arguments: dict[str, Any]) -> None:
 def _train(algorithm: "graftrl.Algorithm") -> None:
     assert algorithm.folder is not None
     folder = shlex.quote(str(algorithm.folder.path))
+    trust = " --trust" * any(
+        re.search(r"[\w.]:[A-Za-z_]", str(value)) is not None for value in algorithm.settings.dump().values()
+    )
     with algorithm:
         try:
             algorithm.train()
         except (KeyboardInterrupt, SystemExit):
-            echo(f"Stopped. To go on: graftrl resume {folder}", error=True)
+            echo(f"Stopped. To go on: graftrl resume {folder}{trust}", error=True)
             raise
-    echo(f"Trained for {algorithm.steps:,} steps. To evaluate: graftrl eval {folder}")
+    echo(f"Trained for {algorithm.steps:,} steps. To evaluate: graftrl eval {folder}{trust}")
 
 
 def evaluate(

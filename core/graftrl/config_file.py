@@ -1,5 +1,6 @@
 """Settings as text: TOML files, and `name=value` on the command line."""
 
+import datetime
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -42,9 +43,10 @@ def dumps(settings: dict[str, Any]) -> str:
 def parse_value(text: str) -> Any:
     """A value from the command line: TOML if it reads as that, else the text itself."""
     try:
-        return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
+        value = tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
     except (tomllib.TOMLDecodeError, RecursionError):
         return text
+    return text if isinstance(value, datetime.date | datetime.time) else value
 
 
 def _replace(value: Any, old: Any, new: Any) -> Any:
@@ -52,4 +54,6 @@ def _replace(value: Any, old: Any, new: Any) -> Any:
         return {key: _replace(item, old, new) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_replace(item, old, new) for item in value]
+    if isinstance(value, datetime.date | datetime.time):  # A checkpoint could not hold it.
+        return value.isoformat()
     return new if value == old else value

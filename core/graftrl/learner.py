@@ -46,6 +46,8 @@ class Learner(nn.Module, Part):
         self.gamma = self.context.gamma
         self._updates = 0
         self.setup()
+        if "optimizer" in vars(self):
+            raise GraftError("`optimizer` is a method: override it, and return your optimiser for its `parameters`.")
         self.to(self.context.device)
         self._learners = [layer for layer in self.modules() if isinstance(layer, Learner)]
         self._targets = [layer for layer in self.modules() if isinstance(layer, Target)]
@@ -53,6 +55,20 @@ class Learner(nn.Module, Part):
             Stepper(objective, self.config.max_grad_norm, self.context, self._enter_training)
             for objective in self.objectives()
         ]
+
+        self._check_rates()
+
+    def _check_rates(self) -> None:
+        """A rate computed from a schedule, as `3 * self.config.lr`, would stay at its first value."""
+        parts = [layer for layer in self.modules() if isinstance(layer, Part)]
+        if any(name.endswith("lr") for part in parts for name in part.scheduled()):
+            live = {id(value) for part in parts for _, value in part.config}
+            rates = [group.get("lr") for optimizer in self.optimizers for group in optimizer.param_groups]
+            if any(isinstance(rate, Tensor) and id(rate) not in live for rate in rates):
+                raise GraftError(
+                    "A parameter group's rate is computed from a schedule, so it would not follow it. "
+                    "Declare a `graftrl.Rate` setting for that group, and pass the setting itself."
+                )
 
     @property
     def updates(self) -> int:

@@ -20,7 +20,7 @@ class Term:
 
 
 class Loss:
-    """Per-row losses, with what else an update reports. Adding a tensor or another `Loss` adds a term.
+    """Per-row losses, with what else an update reports. It can be scaled, and added to a tensor or a `Loss`.
 
     `terms` is one value a row, or a dict of named terms, which are reduced apart, logged, and summed.
     `metrics` are per-row values or scalars to log. `priority` goes to the buffer, unweighted; without one,
@@ -52,6 +52,16 @@ class Loss:
     def __sub__(self, other: Any) -> "Loss":
         return self.__add__(-other)
 
+    def __mul__(self, factor: Any) -> "Loss":
+        scaled = Loss({}, self.metrics, self.priority, self.stop)
+        scaled.terms = [
+            (name, Term(factor * term.values, term.weight) if isinstance(term, Term) else factor * term)
+            for name, term in self.terms
+        ]
+        return scaled
+
+    __rmul__ = __mul__
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         """Dynamo takes any sum with a tensor for torch's own, and comes here rather than to `__add__`."""
@@ -60,6 +70,8 @@ class Loss:
         left, right = arguments[::-1] if function is Tensor.__rsub__ else arguments
         if function in (Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__iadd__, Tensor.__radd__):
             return left.__add__(right) if isinstance(left, Loss) else right.__add__(left)
+        if function in (Tensor.mul, Tensor.mul_, Tensor.__mul__, Tensor.__imul__, Tensor.__rmul__):
+            return left.__mul__(right) if isinstance(left, Loss) else right.__mul__(left)
         if function in (Tensor.sub, Tensor.sub_, Tensor.__isub__, Tensor.__rsub__) and isinstance(left, Loss):
             return left.__sub__(right)
         return NotImplemented
@@ -119,7 +131,8 @@ def _checked(name: str, values: Any, weight: Any) -> Tensor:
         raise GraftError(f"{name} must be a tensor with one value a row, not {type(values).__name__}.")
     if values.shape != weight.shape:
         if values.dim() == 0:
-            advice = "Leave out the .mean() or .sum(): graftrl weights the rows and averages them."
+            advice = "Leave out the .mean() or .sum(): graftrl weights the rows and averages them. "
+            advice += "For a penalty on the parameters, write penalty.expand_as(batch['weight'])."
         else:
             advice = "Sum over extra dimensions, and .squeeze(-1) any [B, 1] tensor before it meets a [B] one."
         raise GraftError(

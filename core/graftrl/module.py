@@ -86,6 +86,8 @@ class RLModule(nn.Module, Part):
         self.critic_obs_size = self.obs_size + observations.size(self.observations.critic_only)
         self.dist_size = self.actions.size
         self.setup()
+        if any(nn.parameter.is_lazy(parameter) for parameter in self.parameters()):
+            raise GraftError("Lazy layers have no size yet to be trained or saved by. Give it, as `self.obs_size`.")
         self.to(self.device)
 
     def setup(self) -> None:
@@ -132,6 +134,10 @@ class RLModule(nn.Module, Part):
         if not isinstance(outputs, Outputs | dict) or "dist" not in outputs:
             raise GraftError(f'{type(self).__name__}.forward must return a dict with a "dist" to act from.')
         dist = outputs["dist"]
+        if isinstance(dist, Tensor):
+            raise GraftError('"dist" must be a distribution, not a tensor. Use `self.distribution(logits, batch)`.')
+        if "state" in batch and outputs.get("state") is None:
+            raise GraftError(f'{type(self).__name__} has an `initial_state`, so `forward` must return a "state".')
         columns = {"action": dist.mode if deterministic else dist.sample()}
         if not deterministic:
             columns["log_prob"] = dist.log_prob(columns["action"])

@@ -110,9 +110,13 @@ class Stepper:
 
     def state_dict(self) -> dict[str, Any]:
         # The groups' rates and other settings come from the run's settings, which a resume may change.
-        return {"stepped": self._descent.stepped, "optimizer": self.objective.optimizer.state_dict()["state"]}
+        optimizer = self.objective.optimizer
+        kind = type(optimizer).__name__
+        return {"stepped": self._descent.stepped, "kind": kind, "optimizer": optimizer.state_dict()["state"]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if (kind := type(self.objective.optimizer).__name__) != state["kind"]:
+            raise GraftError(f"The run was trained by {state['kind']}, not {kind}. Start a new one with init_from.")
         self._descent.stepped = state["stepped"]
         load_optimizer(self.objective.optimizer, state["optimizer"])
 

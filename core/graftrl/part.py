@@ -82,7 +82,8 @@ class Part:
     def advance(self, step: int, steps: int) -> None:
         """Called before each iteration, with the steps taken so far and the run's budget."""
         for name, schedule in self._schedules.items():
-            getattr(self.config, name).fill_(schedule.at(step, steps))
+            if len(schedule.points) > 1:  # A constant is left to whoever else moves it, such as a torch scheduler.
+                getattr(self.config, name).fill_(schedule.at(step, steps))
 
     def scheduled(self) -> dict[str, float]:
         """The present value of each setting that changes over the run."""

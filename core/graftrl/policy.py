@@ -30,8 +30,12 @@ class Policy:
         A recurrent policy returns `(action, state)`. Pass that state to the next call, and None when an
         episode begins.
         """
-        if isinstance(self._nest, dict) and isinstance(obs, list) and obs:
+        if isinstance(obs, list) and obs and self._is_nested_like_the_space(obs[0]):
             obs = tree.gather(list, obs)
+        if isinstance(self._nest, tuple) and isinstance(obs, tuple | list) and len(obs) != len(self._nest):
+            raise GraftError(
+                f"The observation has {len(obs)} parts, not {len(self._nest)}. A batch is a list of tuples."
+            )
         if mask is None and isinstance(obs, dict):
             mask = obs.get(MASK)
         arrays, rows = self._observations(obs)
@@ -47,10 +51,21 @@ class Policy:
         with torch.inference_mode():
             columns = self.module.act(tree.map(lambda a: torch.from_numpy(a).to(device), batch), deterministic)
             outputs = self.module.actions.to_env(columns["action"]), columns.get("next_state", ())
+        if MASK in batch:
+            self._layout.check_obeyed(batch[MASK], tree.map(lambda t: t.cpu().numpy(), columns["action"]))
         action, state = tree.map(lambda t: t.cpu().numpy()[0, ...] if rows is None else t.cpu().numpy(), outputs)
         if rows is None:
             action = tree.map(_single, spaces.nest(self.module.spaces.action), action)
         return (action, state) if self.recurrent else action
+
+    def _is_nested_like_the_space(self, obs: Any) -> bool:
+        """Whether the first item of a list is a whole observation, rather than the first part of one."""
+        nest = self._nest
+        while isinstance(nest, tuple) and isinstance(obs, tuple) and len(obs) == len(nest):
+            nest, obs = nest[0], obs[0]
+        if isinstance(nest, dict):
+            return isinstance(obs, dict)
+        return nest is not self._nest and not isinstance(nest, tuple)
 
     def _observations(self, obs: Any) -> tuple[Any, int | None]:
         """The leaves as arrays with a row dimension, and the number of rows: None for one observation."""
@@ -67,8 +82,7 @@ class Policy:
                 raise GraftError(f"The {name} has shape {array.shape}, not {leaf.shape} or a batch of that.")
             if array.dtype.kind == "f" and not np.isfinite(array).all():
                 raise GraftError(f"The {name} holds NaN or infinity.")
-            if hasattr(leaf, "start") and ((array < leaf.start) | (array - leaf.start >= spaces.choices(leaf))).any():
-                raise GraftError(f"The {name} is outside {leaf}.")
+            spaces.check_range(leaf, array, name)
             counts.add(None if array.shape == leaf.shape else len(array))
             arrays[path] = array.reshape(-1, *leaf.shape)
         if len(counts) > 1:

@@ -1,6 +1,7 @@
 """Returns and advantages, as pure functions of a `[T, N]` rollout. Invalid rows are skipped, and get 0."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,9 +39,10 @@ def gae(rollout: Batch, value: Tensor, next_value: Tensor, lam: float | Tensor) 
     return _sum_backwards(error, lam * rollout["discount"] * ~_done(rollout), rollout["valid"])
 
 
-def values(critic: Callable[[Batch], Tensor], rollout: Batch) -> tuple[Tensor, Tensor]:
+def values(critic: Callable[[Batch], Any], rollout: Batch) -> tuple[Tensor, Tensor]:
     """`critic` of each row and of its successor, both `[T, N]`. A terminal successor has the value 0.
 
+    `critic` is a module with a `value` output, or a function of a batch.
     Most successors are the next row, so only the others are evaluated again.
     """
     rows, valid = to_rows(rollout), rollout["valid"]
@@ -54,11 +56,14 @@ def values(critic: Callable[[Batch], Tensor], rollout: Batch) -> tuple[Tensor, T
     return value, next_value
 
 
-def _in_pieces(critic: Callable[[Batch], Tensor], rows: Batch) -> Tensor:
+def _in_pieces(critic: Callable[[Batch], Any], rows: Batch) -> Tensor:
     pieces = []
     for start in range(0, len(rows["valid"]), ROWS_AT_ONCE):
         piece = tree.map(lambda column, start=start: column[start : start + ROWS_AT_ONCE], rows)
-        pieces.append(critic(piece))
+        outputs = critic(piece)
+        if isinstance(outputs, Mapping) and "value" not in outputs:
+            raise GraftError(f'This algorithm needs a "value" from the module, which gives only {list(outputs)}.')
+        pieces.append(outputs["value"] if isinstance(outputs, Mapping) else outputs)
         _check_shape(piece["valid"], value=pieces[-1])
     return torch.cat(pieces)
 

@@ -19,6 +19,8 @@ from graftrl.checkpoint import UNFINISHED, Checkpoint
 from graftrl.errors import GraftError
 
 CONFIG, METRICS, CHECKPOINTS, LOCK = "config.toml", "metrics.jsonl", "checkpoints", ".lock"
+KEPT = "keep"
+"""A checkpoint with a file of this name in it is never dropped."""
 
 
 class History:
@@ -103,8 +105,8 @@ class RunFolder:
         with _explained(self.path / METRICS), (self.path / METRICS).open("ab") as file:
             file.write(line)
 
-    def save(self, state: dict[str, Any], steps: int, keep: int, best_steps: int | None) -> Path:
-        """Add a checkpoint, then drop all but the last `keep` and the best."""
+    def save(self, state: dict[str, Any], steps: int, keep: int, best_steps: int | None, kept: bool) -> Path:
+        """Add a checkpoint, then drop all but the last `keep`, the best, and those that were asked to be `kept`."""
         number = 0 if self.last is None else int(self.last.partition("-")[0]) + 1
         path = self.path / CHECKPOINTS / f"{number:06}-step{steps}"
         if (self.path / METRICS).exists():
@@ -112,12 +114,27 @@ class RunFolder:
                 checkpoint.sync(self.path / METRICS)
         checkpoint.write(path, state)
         self.last = path.name
+        if kept:
+            with _explained(path / KEPT):
+                (path / KEPT).touch()
         best = _at_step(self.path, best_steps)
         for old in checkpoints(self.path)[:-keep]:
-            if old != best:
-                # Renamed first, so that a kill in mid-deletion leaves nothing that looks like a checkpoint.
-                shutil.rmtree(old.rename(old.with_name(old.name + UNFINISHED)))
+            if old != best and not (old / KEPT).exists():
+                _drop(old)
         return path
+
+    def discard(self) -> None:
+        """Remove a run that has only its first checkpoint. What else has been put in the folder stays."""
+        if [path.name for path in checkpoints(self.path)] == [self.last] and not any(self.path.glob(f"*/*/{KEPT}")):
+            for name in (CONFIG, METRICS):
+                (self.path / name).unlink(missing_ok=True)
+            _drop(checkpoints(self.path)[0])
+            self.last = None
+
+
+def _drop(path: Path) -> None:
+    # Renamed first, so that a kill in mid-deletion leaves nothing that looks like a checkpoint.
+    shutil.rmtree(path.rename(path.with_name(path.name + UNFINISHED)))
 
 
 def checkpoints(run: Path) -> list[Path]:
@@ -140,7 +157,7 @@ def open_checkpoint(path: Path, which: str = "last") -> Checkpoint:
     if which == "last":
         return last
     if (best := _at_step(path, last["run"]["best_steps"])) is None:
-        raise GraftError(f"The run in {path} has no best checkpoint. Train with eval_every=N to keep one.")
+        raise GraftError(f"The run in {path} has no best checkpoint. Training with `out` and `eval_every` keeps one.")
     return Checkpoint(best)
 
 

@@ -1,11 +1,13 @@
 """From what the user wrote to a class and a checked `Config` for each part of a run."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 import graftrl
 from graftrl import references
@@ -16,6 +18,7 @@ from graftrl.schedule import Schedule
 
 KINDS = {"collector": "Collector", "module": "RLModule", "learner": "Learner", "buffer": "Buffer"}
 """The kinds of part that an algorithm has, with their base classes."""
+_PATH = "<path "
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,9 @@ def resolve(
 
     With `kinds`, only those parts are resolved, and the algorithm is not imported.
     """
-    given, saved = flatten(given), dict(saved or {})
+    # A run trains its own copy of a network that it is given, or two runs given one would train each other's.
+    given = {name: copy.deepcopy(v) if isinstance(v, nn.Module) else v for name, v in flatten(given).items()}
+    saved = dict(saved or {})
     classes, defaults = _choose(saved | given, kinds)
     values: dict[str, dict[str, Any]] = {kind: {} for kind in classes}
     # Defaults and saved settings may speak of a part that has been replaced or is not needed.
@@ -53,9 +58,8 @@ def resolve(
     asked_for = _route(given, classes, values, strict=True)
     configs = {}
     for kind, part in classes.items():
-        for name, value in values[kind].items():
-            _refuse_unnamed(name, value)
-        configs[kind] = part.Config.checked(values[kind], _prefix(kind))
+        revived = {name: _revived(name, value) for name, value in values[kind].items()}
+        configs[kind] = part.Config.checked(revived, _prefix(kind))
         for name, reason in configs[kind].unused().items():
             if (kind, name) in asked_for:
                 raise GraftError(f"The setting '{_prefix(kind)}{name}' would have no effect: {reason}.")
@@ -90,13 +94,17 @@ def find_class(kind: str, choice: Any) -> Any:
     """The class of a part, given as itself, by its registered name, or as a reference."""
     if choice is None:
         raise GraftError(f"No {kind} is chosen. Give one as {kind}=NAME; `graftrl plugins` lists them.")
-    _refuse_unnamed(kind, choice)
+    choice = _revived(kind, choice)
     part = choice
     if isinstance(choice, str):
         part = references.resolve(choice) if ":" in choice else registry().find(kind, choice).load()
     base = getattr(graftrl, KINDS.get(kind) or kind.title())
     if not (isinstance(part, type) and issubclass(part, base)):
         raise GraftError(f"The {kind} must be a subclass of graftrl.{base.__name__}, and {choice!r} is not.")
+    if hasattr(base, "Config") and not (isinstance(part.Config, type) and issubclass(part.Config, base.Config)):  # type: ignore[attr-defined]
+        raise GraftError(
+            f"{part.__name__}.Config must extend its parent's: `class Config({part.__mro__[1].__name__}.Config)`."
+        )
     return part
 
 
@@ -112,7 +120,8 @@ def portable(value: Any) -> Any:
     if isinstance(value, Path):
         return str(value.resolve())
     if type(value) is dict and all(isinstance(key, str) for key in value):
-        return {key: portable(item) for key, item in value.items()}
+        # No declared type will turn text back into a path here.
+        return {k: f"{_PATH}{v.resolve()}>" if isinstance(v, Path) else portable(v) for k, v in value.items()}
     if type(value) in (list, tuple):
         return type(value)(portable(item) for item in value)
     return value if type(value) in (type(None), bool, int, float, str) else references.name_of(value)
@@ -185,12 +194,15 @@ def _assign(values: dict[str, Any], path: list[str], value: Any) -> None:
     for key in path[:-1]:
         inner = values.get(key)
         values[key] = values = dict(inner) if isinstance(inner, Mapping) else {}
-    values[path[-1]] = value
+    values[path[-1]] = None if len(path) > 1 and isinstance(value, str) and value == "none" else value
 
 
-def _refuse_unnamed(name: str, value: Any) -> None:
+def _revived(name: str, value: Any) -> Any:
+    """Undo `portable`, or ask for what it could not name."""
     if isinstance(value, str) and value.startswith(references.UNNAMED):
         raise GraftError(f"This run's {name} was {value[1:-1]}. Give it again, as {name}=...")
-    if isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            _refuse_unnamed(name, item)
+    if isinstance(value, str) and value.startswith(_PATH):
+        return Path(value[len(_PATH) : -1])
+    if type(value) is dict:
+        return {key: _revived(name, item) for key, item in value.items()}
+    return type(value)(_revived(name, item) for item in value) if type(value) in (list, tuple) else value

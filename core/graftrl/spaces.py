@@ -47,7 +47,7 @@ class Spaces:
     @classmethod
     def parse(cls, dumped: dict[str, Any]) -> Self:
         parsed: dict[str, Any] = {name: _parse(dumped[name]) for name in ("observation", "action")}
-        parsed["members"] = {name: cls.parse(member) for name, member in dumped.get("members", {}).items()}
+        parsed["members"] = {name: cls.parse(member) for name, member in dumped["members"].items()}
         return cls(**dumped | parsed)
 
 
@@ -107,11 +107,37 @@ class MaskLayout:
         """Which rows of `[N, size]` leave some action with no value to take."""
         return ~np.asarray(np.logical_or.reduceat(masks, self._starts, axis=1).all(1))
 
+    def check_obeyed(self, masks: np.ndarray, action: Any) -> None:
+        """Refuse `[N, ...]` actions, in the module's units, of which the masks forbid one."""
+        chosen = [tree.get(action, path).reshape(len(masks), -1) for path, _ in self._leaves]
+        places = self._starts + (chosen[0] if len(chosen) == 1 else np.concatenate(chosen, 1))
+        allowed = masks[np.arange(len(masks))[:, None], places]
+        if not allowed.all() and (~allowed.all(1) & ~self.dead_ends(masks)).any():
+            raise GraftError(
+                "The module chose an action that the mask forbids. Make its dist with "
+                "`self.distribution(logits, batch)`, or apply batch['action_mask'] to the logits yourself."
+            )
+
+
+def to_flags(mask: Any) -> np.ndarray:
+    """A boolean copy of a mask of 0s and 1s."""
+    given = np.asarray(mask)
+    flags = given.astype(bool)
+    if given.dtype != bool and (flags != given).any():
+        raise GraftError("An action mask must hold 1 (or True) for a legal action and 0 for any other.")
+    return flags
+
+
+def check_range(leaf: Any, values: np.ndarray, name: str) -> None:
+    """Refuse values outside a Discrete or MultiDiscrete space, which would encode as nothing at all."""
+    if hasattr(leaf, "start") and ((values < leaf.start) | (values - leaf.start >= choices(leaf))).any():
+        raise GraftError(f"The {name} is outside its space, {leaf}.")
+
 
 def _join(mask: Any) -> np.ndarray:
     if isinstance(mask, tuple | list) and len(mask) and not np.isscalar(mask[0]):
         return np.concatenate([_join(part) for part in mask])
-    return np.array(mask, bool).ravel()
+    return to_flags(mask).ravel()
 
 
 def _dump(space: Space[Any]) -> dict[str, Any]:

@@ -83,6 +83,12 @@ class EvalMode(Scaled):
         self.dropout.train(update < 10)
 
 
+class Hooked(Scaled):
+    def change(self, update):
+        if update == 10:
+            self.module.register_forward_hook(lambda module, inputs, outputs: {"value": 2 * outputs["value"]})
+
+
 class PythonRandom(Scaled):
     def factor(self, batch):
         return random.random()
@@ -162,6 +168,7 @@ def slopes(kind, mode, steady=False):
         (ReboundBuffer, True),
         (BufferChangedInPlace, True),
         (EvalMode, True),
+        (Hooked, True),
         *((kind, False) for kind in (Float, FloatChangedAfterStep, RareBranch, Array, Counter, Iterator)),
         *((kind, False) for kind in (PythonRandom, OwnPythonRandom, NumpyRandom, RareRandomBranch)),
         *((kind, False) for kind in (BranchInsideTry, OwnOptimizer)),
@@ -190,7 +197,9 @@ def test_without_a_compiler_it_runs_eagerly(monkeypatch, tmp_path, notices):
 
 class WithExtraTerm(PPOLearner):
     def loss(self, batch):
-        loss = super().loss(batch) + 0.1 * self.module(batch)["dist"].mean.square().sum(-1)
+        loss = 0.9 * super().loss(batch) * self.config.value_weight + 0.1 * self.module(batch)[
+            "dist"
+        ].mean.square().sum(-1)
         loss += 0.01 * torch.rand_like(batch["weight"]) * self.module(batch)["value"]
         loss -= 0.01 * self.module(batch)["dist"].log_prob(batch["action"])
         return 0.01 * self.module(batch)["value"] + loss - 0.01 * self.module(batch)["dist"].entropy()

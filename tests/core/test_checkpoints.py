@@ -11,6 +11,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from gymnasium.wrappers import NormalizeReward
 
 import graftrl
 from graftrl import GraftError, checkpoint, run_folder
@@ -57,7 +58,10 @@ class Unrepeatable(Counting):
         return self.count, {}
 
 
-@pytest.mark.parametrize(("env", "settings"), [(Unrepeatable, {}), ("CartPole-v1", {"vector": "native"})])
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [(Unrepeatable, {}), ("CartPole-v1", {"vector": "native"}), ("CartPole-v1", {"wrappers": NormalizeReward})],
+)
 def test_an_env_that_cannot_be_brought_back_starts_anew_and_says_so(tmp_path, env, settings, notices):
     class Hearing(graftrl.RolloutBuffer):
         cuts = 0
@@ -65,8 +69,8 @@ def test_an_env_that_cannot_be_brought_back_starts_anew_and_says_so(tmp_path, en
         def cut(self):
             self.cuts += 1
 
-    small_ppo(env, out=tmp_path, buffer=Hearing, **settings).train(until=32)
-    resumed = graftrl.load(tmp_path, env=env, buffer=Hearing, quiet=True)
+    small_ppo(env, out=tmp_path, buffer=Hearing, **settings).train(until=64)
+    resumed = graftrl.load(tmp_path, env=env, buffer=Hearing, quiet=True, **settings)
     assert resumed.buffer.cuts == 1
     assert "new episodes start" in notices()[0]
     assert resumed.train().steps >= 256
@@ -83,6 +87,36 @@ def test_the_last_few_and_the_best_are_kept(tmp_path):
     assert_same_state(graftrl.load_policy(tmp_path / "best").module.state_dict(), best.module.state_dict())
 
 
+def test_a_checkpoint_that_was_asked_for_is_never_dropped(tmp_path):
+    algo = small_ppo(out=tmp_path, checkpoint_every=32, keep_checkpoints=1)
+    asked_for = algo.train(until=32).save()
+    algo.train()
+    assert graftrl.load(asked_for).steps == 32
+    assert len(run_folder.checkpoints(tmp_path)) == 2
+
+
+def test_a_new_folder_gets_its_own_best(tmp_path):
+    scores = iter([9, 1])
+    env = {"env": Counting, "eval_env": lambda: Counting(next(scores))}
+    small_ppo(**env, eval_every=32, eval_episodes=1, out=tmp_path / "old").train(until=32)
+    graftrl.load(tmp_path / "old", out=tmp_path / "new", **env).train(until=64)
+    assert run_folder.open_checkpoint(tmp_path / "new", "best")["run"]["steps"] == 64
+
+
+@pytest.mark.parametrize("fault", [{"callbacks": lambda *_: 1 / 0}, {"eval_env": lambda: 1 / 0, "eval_every": 1}])
+def test_a_failed_callback_or_evaluation_loses_no_training(tmp_path, fault):
+    with pytest.raises(ZeroDivisionError):
+        small_ppo(out=tmp_path, **fault).train()
+    resumed = graftrl.load(tmp_path, eval_env=None)
+    assert resumed.steps == resumed.history[-1]["steps"] == 32
+
+
+def test_a_run_that_fails_at_once_leaves_its_folder_free(tmp_path):
+    with pytest.raises(GraftError, match="needs a `loss`"):
+        small_ppo(out=tmp_path, learner=graftrl.Learner).train()
+    assert small_ppo(out=tmp_path).train().steps == 256
+
+
 def test_a_finished_run_takes_a_larger_budget_and_records_changes(tmp_path):
     small_ppo(out=tmp_path, steps=64).train()
     resumed = graftrl.load(tmp_path, steps=128, lr=0, quiet=True)
@@ -91,7 +125,13 @@ def test_a_finished_run_takes_a_larger_budget_and_records_changes(tmp_path):
     assert torch.equal(resumed.module.actor[0].weight, before)
     assert [line.get("changed") for line in lines(tmp_path)] == [None, None, {"steps": 128, "learner.lr": 0}, None]
     assert graftrl.make(config=tmp_path / "config.toml").config.steps == 128
-    for change, message in (({"hidden": 9}, "does not fit this module"), ({"env": "Acrobot-v1"}, "was made for")):
+    with pytest.raises(GraftError, match="cannot serve another"):
+        graftrl.make("vpg", config=tmp_path / "config.toml")
+    for change, message in (
+        ({"seed": 5}, "no effect"),
+        ({"hidden": 9}, "does not fit this module"),
+        ({"env": "Acrobot-v1"}, "was made for"),
+    ):
         with pytest.raises(GraftError, match=message):
             graftrl.load(tmp_path, **change)
 

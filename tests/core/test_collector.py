@@ -170,10 +170,48 @@ def test_nan_raises_before_any_update_naming_env_and_step(what, bad):
         assert algo.learner.updates == 0
 
 
-def test_an_endless_episode_is_refused(monkeypatch):
+def test_an_endless_episode_is_cut_in_evaluation_and_refused_in_training(monkeypatch, notices):
     monkeypatch.setattr("graftrl.gym.collector.MAX_EPISODE_STEPS", 50)
+    algo = small_ppo(lambda: Counting(10**9), episodes=1, rollout_steps=...)
+    assert algo.evaluate(2).returns == [51, 51]
+    assert "cut short" in notices()[0]
     with pytest.raises(GraftError, match="time limit"):
-        small_ppo(lambda: Counting(10**9)).evaluate(1)
+        algo.train()
+
+
+@pytest.mark.parametrize(
+    ("method", "outcome", "message"),
+    [
+        ("reset", np.int64(0), "`reset` must return"),
+        ("reset", (0.5, {}), "type float64"),
+        ("reset", ([0], {}), r"shape \(1,\)"),
+        ("step", (0, 1.0, False, {}), "`step` must return"),
+        ("step", (0, 1.0, False, False, None), "`step` must return"),
+        ("step", (0, [1, 2], False, False, {}), "one number"),
+        ("step", (7, np.ones(1), False, False, {}), "outside its space"),
+        ("reset", (0, {"action_mask": [0, -np.inf]}), "must hold 1"),
+    ],
+)
+def test_an_envs_mistake_is_named(method, outcome, message):
+    env = Sampling(spaces.Discrete(3), spaces.Discrete(2))
+    setattr(env, method, lambda *arguments, **keywords: outcome)
+    with pytest.raises(GraftError, match=message):
+        collect(lambda: env)
+
+
+def test_the_users_env_wins_over_a_registered_one_of_its_name(tmp_path):
+    (tmp_path / "mine.py").write_text("from helpers import Counting as Pendulum")
+    assert collect(f"{tmp_path}/mine.py:Pendulum")[1].spaces.action == spaces.Discrete(2)
+
+
+@pytest.mark.parametrize("spoil", [torch.t, torch.flatten, lambda column: column[1:], torch.Tensor.numpy])
+def test_a_column_from_prepare_must_have_a_value_for_each_row(spoil):
+    class Adding(graftrl.Learner):
+        def prepare(self, rollout):
+            return rollout | {"mine": spoil(rollout["reward"])}
+
+    with pytest.raises(GraftError, match="The column 'mine'"):
+        small_ppo(learner=Adding).train()
 
 
 def test_a_misshapen_observation_is_not_broadcast():

@@ -171,3 +171,24 @@ def test_lazy_outputs_are_computed_once_in_the_mode_of_their_forward():
     assert not outputs["used"].requires_grad
     assert (outputs | {"more": 1})["used"].item() == 2
     assert calls == [1]
+
+
+def test_a_loss_can_be_scaled():
+    learner = learner_of(lambda v, b: torch.tensor(2.0) * Loss({"own": Term(v, b["weight"])}) + 0.5 * Loss(v))
+    assert slope_after(learner, batch_of([1])) == -2.5
+
+
+def test_a_rate_computed_from_a_schedule_is_refused_and_a_constant_one_is_left_to_a_scheduler():
+    class Tripled(Descending):
+        def optimizer(self, parameters):
+            return torch.optim.SGD(parameters, lr=3 * self.config.lr)
+
+    with pytest.raises(GraftError, match="would not follow it"):
+        Tripled(Line(), lr="0..1")
+    learner = learner_of(lambda v, b: v)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(learner.optimizers[0], 0.5)
+    for step in range(3):
+        learner.advance(step, 3)
+        learner.update(batch_of([1]))
+        scheduler.step()
+    assert learner.module.slope.item() == -1.75

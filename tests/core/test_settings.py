@@ -85,6 +85,12 @@ def test_saved_settings_read_back_the_same(tmp_path_factory, value):
     assert resolve(config_file.read(path)).dump() == dumped
 
 
+def test_env_kwargs_keep_their_types(tmp_path):
+    dumped = resolved(**{"env_kwargs.data": tmp_path, "env_kwargs.limit": "none"}).dump()
+    assert resolve({}, dumped).configs["collector"].env_kwargs == {"data": tmp_path, "limit": None}
+    assert config_file.parse_value("2024-01-01") == "2024-01-01"
+
+
 CLEAN = 'algorithm = "ppo"\nenv = "CartPole-v1"\nseed = 1\nsteps = 1000000\n\n[learner]\nlr = 0.001\n'
 
 

@@ -282,10 +282,37 @@ def test_a_users_encoder_keeps_the_masks_and_the_memory(tmp_path):
 
     encoder = Encoder(1, 5)
     before = encoder.bias.detach().clone()
-    small_ppo(lambda: OneWay("obs"), encoder=encoder, memory="gru", out=tmp_path).train(until=64)
+    algo = small_ppo(lambda: OneWay("obs"), encoder=encoder, memory="gru", out=tmp_path).train(until=64)
+    assert torch.equal(encoder.bias, before)  # The run has trained its own copy.
+    encoder = algo.module.trunk.encoder
     assert not torch.equal(encoder.bias, before)
     with pytest.raises(GraftError, match="Give it again, as encoder="):
         graftrl.load_policy(tmp_path)
     policy = graftrl.load_policy(tmp_path, encoder=lambda space: Encoder(1, 5))
     assert torch.equal(policy.module.trunk.encoder.bias, encoder.bias)
     assert policy.act({"x": [0], "action_mask": [0, 1, 0]})[0] == 1
+
+
+def test_a_frozen_encoder_keeps_its_statistics():
+    algo = small_ppo(encoder=nn.BatchNorm1d(4).requires_grad_(False)).train(until=1)
+    assert algo.module.trunk.encoder.running_var.tolist() == [1] * 4
+
+
+def test_a_module_that_ignores_the_mask_is_stopped():
+    class Ignoring(Logits):
+        def forward(self, batch):
+            return {"dist": torch.distributions.Categorical(logits=self.flat_obs(batch) + torch.tensor([0, 0, 99]))}
+
+    algo = small_ppo(OneWay, module=Ignoring, hidden=...)
+    for attempt in (algo.train, lambda: graftrl.Policy(algo.module).act([0], mask=[1, 0, 0])):
+        with pytest.raises(GraftError, match="the mask forbids"):
+            attempt()
+
+
+def test_a_list_of_tuples_is_a_batch():
+    pair = spaces.Tuple([spaces.Discrete(2), spaces.Discrete(2)])
+    policy = graftrl.Policy(Logits(Spaces(pair, spaces.MultiDiscrete([2, 2]))))
+    assert policy.act([(0, 1), (1, 1), (1, 0)]).tolist() == [[0, 1], [1, 1], [1, 0]]
+    assert policy.act([1, 0]).tolist() == [1, 0]
+    with pytest.raises(GraftError, match="3 parts"):
+        policy.act([[0, 1], [1, 1], [1, 0]])

@@ -34,11 +34,12 @@ def failing(how):
     ("how", "named"),
     [("raise", r"(?s)Env \d failed.*in step.*my own fault"), ("odd", "Unpicklable"), ("exit", r"env 0 \(exit code 7")],
 )
-def test_a_failed_worker_is_a_named_error_and_leaves_no_child(how, named):
+def test_a_failed_worker_is_a_named_error_and_leaves_no_child(how, named, tmp_path):
     algo = small_ppo(vector="subprocess", wrappers=failing(how))
     with pytest.raises(graftrl.GraftError, match=named):
         algo.train()
     assert multiprocessing.active_children() == []
+    assert algo.save(tmp_path).exists()
     algo.close()
 
 
@@ -48,6 +49,14 @@ def test_subprocess_envs_train_and_resume_as_those_in_process_do(tmp_path):
     with graftrl.load(tmp_path, quiet=True) as resumed, small_ppo(steps=128) as unbroken:
         assert_same_state(resumed.train().module.state_dict(), unbroken.train().module.state_dict())
     assert multiprocessing.active_children() == []
+
+
+def test_the_callers_subprocess_envs_survive_an_evaluation():
+    envs = gymnasium.make_vec("CartPole-v1", 1, "async", {"context": "spawn"})
+    algo = small_ppo(envs, num_envs=...)
+    assert len(algo.evaluate(2).returns) == 2
+    assert algo.train(until=1).steps > 0
+    envs.close()
 
 
 UNGUARDED_SCRIPT = """

@@ -37,6 +37,7 @@ _DYNAMO = {
     "specialize_float": True,
     "allow_rnn": True,
     "skip_tensor_guards_with_matching_dict_tags": False,
+    "skip_nnmodule_hook_guards": False,
     "recompile_limit": 64,
 }
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from graftrl import tree
 from graftrl.actor import Actor
@@ -107,8 +107,6 @@ class GymCollector(Collector):
         if self._actor is None or self._actor.module is not module:
             self._actor = self.make_actor(module)
             self._initial = self._actor.initial_state(envs.count)
-        if self._initial is not None:
-            self._initial = self._actor.initial_state(envs.count)  # It may be learned.
         for _, normalizer in module.observations.normalizers:
             normalizer.commit()
         rows = []
@@ -130,6 +128,7 @@ class GymCollector(Collector):
         for name in ("reward", *self.config.info_columns):
             check_finite(name, columns[name], valid, self.steps)
         check_finite("observation", columns["next_obs"], valid, self.steps)
+        self.envs.check_ranges(columns["obs"])
         rollout, self._discounted = finish_rollout(columns, module, self.context, self._discounted)
         self.steps += count
         return rollout
@@ -140,12 +139,7 @@ class GymCollector(Collector):
         config, context = self.config, self.context.spawn("evaluation")
         source = config.env if config.eval_env is None else config.eval_env
         if source is config.env and isinstance(source, VectorEnv):
-            try:
-                source = copy.deepcopy(source)
-            except Exception as error:
-                raise GraftError(
-                    f"The training env cannot be copied to evaluate on. Give eval_env. ({error})"
-                ) from None
+            source = _twin(source)
         native = config.vector == "native" and config.eval_env is None
         recipe = Recipe(source, config.env_kwargs, config.wrappers)
         with context.stream("acting"), contextlib.ExitStack() as closing:
@@ -155,8 +149,12 @@ class GymCollector(Collector):
             envs = EnvStream(env, _seeds(context, env))
             module.spaces.check_same(envs.spaces)
             actor = Actor(module, deterministic=deterministic)
-            for row, _ in _play(envs, actor, actor.initial_state(envs.count), None, episodes, 0):
-                self.watch(row)
+            try:
+                for row, _ in _play(envs, actor, actor.initial_state(envs.count), None, episodes, 0):
+                    self.watch(row)
+            except _EndlessError as error:  # A policy that goes in circles is a result, and must not end the run.
+                notify(f"the evaluation was cut short. {error}")
+                envs.finished += envs.unfinished()
         return Evaluation([score for score, _ in envs.finished], [length for _, length in envs.finished])
 
     def watch(self, row: dict[str, Any]) -> None:
@@ -194,6 +192,20 @@ class GymCollector(Collector):
         self._closing.close()
 
 
+class _EndlessError(GraftError):
+    pass
+
+
+def _twin(env: AnyVectorEnv) -> AnyVectorEnv:
+    """A vector env like the caller's, to evaluate on without moving theirs."""
+    if isinstance(env, AsyncVectorEnv):
+        return SyncVectorEnv(env.env_fns)
+    if not isinstance(env.unwrapped, AsyncVectorEnv):  # A copy of its pipes would close the real ones.
+        with contextlib.suppress(TypeError, copy.Error):
+            return copy.deepcopy(env)
+    raise GraftError("The training env cannot be copied to evaluate on. Give eval_env.")
+
+
 def _seeds(context: Context, env: AnyVectorEnv) -> list[int]:
     return [context.seed(f"env {i}") for i in range(env.num_envs)]
 
@@ -217,7 +229,7 @@ def _play(
             state = tree.map(np.copy, columns["next_state"])
             tree.map(lambda rows, first, restart=restart: rows.__setitem__(restart, first[restart]), state, initial)
         if episodes is not None and next(ticks) > MAX_EPISODE_STEPS and envs.lengths.max() > MAX_EPISODE_STEPS:
-            raise GraftError(
+            raise _EndlessError(
                 f"An episode has gone on for over {MAX_EPISODE_STEPS:,} steps. Give the env a time limit, "
                 "with env_kwargs.max_episode_steps=N or Gymnasium's TimeLimit wrapper."
             )

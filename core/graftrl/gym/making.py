@@ -22,9 +22,9 @@ AnyVectorEnv = VectorEnv[Any, Any, Any]
 
 def _env(written: Any) -> Any:
     if isinstance(written, str) and ":" in written:
-        _, name = references.import_source(written)
+        module, name = references.import_source(written)
         # `module:Env-v0` is Gymnasium's way to name an env that importing the module registers.
-        if any(name in (spec.id, spec.name) for spec in gymnasium.registry.values()):
+        if not hasattr(module, name) and any(name in (spec.id, spec.name) for spec in gymnasium.registry.values()):
             return references.absolute(written)
         written = references.resolve(written)
     if isinstance(written, gymnasium.Env):
@@ -51,12 +51,12 @@ class Recipe:
         """`count` envs. A vector env that was given, or that the function returns, is taken as it is."""
         source = self.env
         if isinstance(source, str):
-            with _explained(source):
+            with _explained(f"env {source!r}"):
                 source = gymnasium.envs.registration._find_spec(source.rpartition(":")[2])
         if mode == "native":
             if not isinstance(source, EnvSpec) or source.vector_entry_point is None:
                 raise GraftError(f"{self.env!r} has no native vector env. Use vector=sync or vector=subprocess.")
-            with _explained(source.id):
+            with _explained(f"env {source.id!r}"):
                 source = gymnasium.make_vec(source, count, "vector_entry_point", **self.kwargs)
         first = source if isinstance(source, VectorEnv) else _bare(source, self.kwargs)
         if isinstance(first, VectorEnv):
@@ -77,28 +77,33 @@ class Recipe:
 
     def _dressed(self, env: Any) -> Tracked:
         for wrapper in self.wrappers:
-            env = wrapper(env)
+            with _explained(f"wrapper {getattr(wrapper, '__name__', wrapper)}"):
+                env = wrapper(env)
         if not isinstance(env, gymnasium.Env):
             raise GraftError(
                 f"Making the env gave {type(env).__name__}, which is not a gymnasium.Env. "
                 "Another kind of env needs its own collector=NAME; `graftrl plugins` lists them."
             )
+        for name in ("observation_space", "action_space"):
+            if not hasattr(env, name):
+                raise GraftError(f"The env {type(env.unwrapped).__name__} has no {name}.")
         spaces.Spaces(env.observation_space, env.action_space)  # Refuses what cannot be served, by name.
         return Tracked(env, self.info_columns, self.observed_info)
 
 
 def _bare(source: Any, kwargs: dict[str, Any]) -> Any:
-    with _explained(source.id if isinstance(source, EnvSpec) else getattr(source, "__name__", "env")):
+    name = source.id if isinstance(source, EnvSpec) else getattr(source, "__name__", "function")
+    with _explained(f"env {name!r}"):
         return gymnasium.make(source, **kwargs) if isinstance(source, EnvSpec) else source(**kwargs)
 
 
 @contextlib.contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explained(what: str) -> Iterator[None]:
     """Tell the user's mistakes in naming an env apart from faults in the env's own code."""
     try:
         yield
     except (gymnasium.error.Error, ImportError) as error:
-        raise GraftError(f"Cannot make the env {name!r}: {error}") from None
+        raise GraftError(f"Cannot make the {what}: {error}") from None
     except TypeError as error:
         refusal = error.__cause__ or error
         # If the traceback never enters the env's code, the call itself was refused.
@@ -106,7 +111,7 @@ def _explained(name: str) -> Iterator[None]:
         while frames is not None and frames.tb_frame.f_globals.get("__name__", "").startswith(_CALLERS):
             frames = frames.tb_next
         if frames is None:
-            raise GraftError(f"Cannot make the env {name!r} with these env_kwargs: {refusal}") from None
+            raise GraftError(f"Cannot make the {what} with the arguments given: {refusal}") from None
         raise
 
 

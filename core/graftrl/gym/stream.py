@@ -67,6 +67,10 @@ class EnvStream:
     def spent(self) -> bool:
         return self._episodes_left is not None and not np.count_nonzero(self._episodes_left)
 
+    def unfinished(self) -> list[tuple[float, int]]:
+        """The return and length so far of each episode that is still being played."""
+        return list(zip(self.returns[self._live].tolist(), self.lengths[self._live].tolist(), strict=True))
+
     def step(self, actions: Any) -> dict[str, Any]:
         obs, reward, terminated, truncated, info = self.env.step(actions)
         valid = self._live
@@ -137,7 +141,7 @@ class EnvStream:
         if (missing := needed & ~given).any():
             raise GraftError(f"Env {missing.argmax()} gave no action_mask in its info, as it did at first.")
         if isinstance(masks, np.ndarray) and masks.dtype != object and masks[0].size == self._layout.size:
-            view[MASK] = masks.reshape(self.count, -1).astype(bool)
+            view[MASK] = spaces.to_flags(masks).reshape(self.count, -1)
         else:
             view[MASK] = np.ones((self.count, self._layout.size), bool)
             for i in given.nonzero()[0]:
@@ -172,8 +176,12 @@ class EnvStream:
                 "though its episode has not ended."
             )
 
+    def check_ranges(self, obs: Any) -> None:
+        tree.map(lambda leaf, values: spaces.check_range(leaf, values, "env's observation"), self._leaves, obs)
+
     def state_dict(self) -> dict[str, Any]:
-        histories = list(self.env.call("history")) if self.tracked else []  # type: ignore[attr-defined]
+        gone = isinstance(self.env, Workers) and self.env.closed
+        histories = list(self.env.call("history")) if self.tracked and not gone else []  # type: ignore[attr-defined]
         return {
             "histories": histories,
             "now": self.now,
@@ -187,9 +195,9 @@ class EnvStream:
             return False
         self.env.set_attr("history_to_replay", state["histories"])  # type: ignore[attr-defined]
         reached = self.env.call("replay")  # type: ignore[attr-defined]
-        if any(obs is None for obs in reached):
+        if any(end is None for end in reached) or [score for _, score in reached] != state["returns"].tolist():
             return False
-        obs = tree.gather(np.stack, [self._stored(obs) for obs in reached])
+        obs = tree.gather(np.stack, [self._stored(obs) for obs, _ in reached])
         if not all(tree.leaves(tree.map(np.array_equal, obs, state["now"]["obs"]))):
             return False
         self.now, self.returns, self.lengths = state["now"], state["returns"], state["lengths"]

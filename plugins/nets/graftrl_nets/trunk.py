@@ -1,6 +1,7 @@
 """What every bundled network has before its heads: an encoder, then memory if it is asked for."""
 
-from typing import Any, Literal
+import inspect
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -40,8 +41,7 @@ class Trunk(nn.Module):
             self.encoder: nn.Module = FeatureEncoder(module.observations.actor)
             self.size: int = self.encoder.size
         else:
-            given = config.encoder
-            self.encoder = given if isinstance(given, nn.Module) else given(module.spaces.observation)
+            self.encoder = _made(config.encoder, module.spaces.observation)
             self.size = _output_size(self.encoder, module)
         self.memory: nn.RNNCellBase | None = None
         if config.memory is not None:
@@ -59,6 +59,13 @@ class Trunk(nn.Module):
     def forward(self, batch: graftrl.Batch) -> tuple[Tensor, Any]:
         features = self._by_own_encoder(batch["obs"]) if self._own_encoder else self.encoder(batch["obs"])
         return (features, None) if self.memory is None else self._unroll(self._remember, features, batch)
+
+    def train(self, mode: bool = True) -> Self:
+        """A frozen encoder stays in eval mode, so that its BatchNorm statistics are frozen too."""
+        super().train(mode)
+        if (weights := list(self.encoder.parameters())) and not any(weight.requires_grad for weight in weights):
+            self.encoder.eval()
+        return self
 
     def for_critic(self, features: Tensor, batch: graftrl.Batch) -> Tensor:
         """`[..., critic_size]`: the features, with those of the keys that only the critic sees."""
@@ -80,6 +87,12 @@ class Trunk(nn.Module):
             return state, state
         output, cell = self.memory(features, state.chunk(2, -1))
         return output, torch.cat([output, cell], -1)
+
+
+def _made(encoder: Any, space: Any) -> Any:
+    if isinstance(encoder, nn.Module):
+        return encoder
+    return encoder(space) if inspect.signature(encoder).parameters else encoder()
 
 
 def _memory(kind: str, inputs: int, size: int) -> nn.RNNCellBase:

@@ -43,7 +43,7 @@ class PPOLearner(graftrl.Learner):
         return torch.optim.Adam(parameters, lr=self.config.lr, eps=1e-5, fused=True)
 
     def prepare(self, rollout: Batch) -> Batch:
-        value, next_value = returns.values(lambda rows: self.module(rows)["value"], rollout)
+        value, next_value = returns.values(self.module, rollout)
         advantage = returns.gae(rollout, value, next_value, self.config.gae_lambda)
         columns = {"value": value, "advantage": advantage, "returns": value + advantage}
         if self.config.standardize_advantages:

@@ -25,7 +25,7 @@ class VPGLearner(graftrl.Learner):
         next_value = None
         if self.config.baseline:
             # A time limit is not an end, so the value stands for the rewards that it cut off.
-            _, next_value = returns.values(lambda rows: self.module(rows)["value"], rollout)
+            _, next_value = returns.values(self.module, rollout)
         return rollout | {"returns": returns.discounted(rollout, self.gamma, next_value)}
 
     def loss(self, batch: Batch) -> graftrl.Loss:
