@@ -1,0 +1,17 @@
+from . import extractors as extractors
+from . import losses as losses
+from . import verifiers as verifiers
+from .buffer import GroupReplay as GroupReplay
+from .causal_lm import CausalLM as CausalLM
+from .collector import TextCollector as TextCollector
+from .collector import TextEvaluation as TextEvaluation
+from .dataset import Dataset as Dataset
+from .dataset import Problem as Problem
+from .grpo import GRPO as GRPO
+from .learner import GRPOLearner as GRPOLearner
+from .messages import Observation as Observation
+from .messages import StepResult as StepResult
+from .multi_step import MultiStepEnv as MultiStepEnv
+from .policy import TextPolicy as TextPolicy
+from .single_step import SingleStepEnv as SingleStepEnv
+from .single_step import batched as batched
