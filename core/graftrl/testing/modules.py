@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from graftrl import tree
+from graftrl.actor import Actor
 from graftrl.batch import Batch, to_rows
 from graftrl.module import RLModule
 from graftrl.settings import Settings
-from graftrl.spaces import MASK, choices, nest
-from graftrl.testing.subject import context, new_module, play, through_checkpoint
+from graftrl.spaces import MASK
+from graftrl.testing.subject import context, new_module, play, spaces_of, through_checkpoint
 from graftrl.testing.verdict import difference, require
 
 
@@ -57,20 +58,11 @@ def rows(settings: Settings) -> None:
 
 
 def masks(settings: Settings) -> None:
-    module, rollout = play(settings)
-    if MASK not in rollout:
+    if not spaces_of(settings).masked:
         return
-    batch = to_rows(rollout)
-    leaves = [(path, leaf) for path, leaf in tree.items(nest(module.spaces.action)) if choices(leaf) is not None]
-    counts = torch.cat([torch.as_tensor(choices(leaf)).flatten() for _, leaf in leaves])
-    with torch.no_grad(), context(0).stream("acting"):
-        for deterministic in (True, *[False] * 8):
-            action = module.eval().act(batch, deterministic)["action"]
-            taken = torch.cat([tree.get(action, path).reshape(len(batch[MASK]), -1) for path, _ in leaves], 1)
-            require(
-                batch[MASK].gather(1, taken + counts.cumsum(0) - counts).all(),
-                "it takes actions that the mask forbids. Make the dist with `self.distribution(outputs, batch)`.",
-            )
+    module, rollout = play(settings)  # A collector refuses an action that its mask forbids.
+    rows = tree.map(Tensor.numpy, to_rows(rollout))
+    Actor(module, deterministic=True)({n: rows[n] for n in ("obs", MASK, "state") if n in rows}, len(rows[MASK]))
 
 
 def seeding(settings: Settings) -> None:
@@ -104,4 +96,4 @@ def _outputs(module: RLModule, batch: Batch) -> dict[str, Any]:
         return found | {"log_prob": outputs["dist"].log_prob(batch["action"])}
 
 
-CHECKS = shapes, inputs, rows, masks, seeding, saving
+CHECKS = masks, shapes, inputs, rows, seeding, saving

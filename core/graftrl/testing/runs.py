@@ -88,4 +88,4 @@ def _unnamed(algorithm: Algorithm) -> dict[str, Any]:
         prefix = "" if kind == "algorithm" else f"{kind}."
         values = {kind: part} | {prefix + name: value for name, value in algorithm.settings.configs[kind]}
         given |= {name: value for name, value in values.items() if references.UNNAMED in repr(portable(value))}
-    return {name: copy.deepcopy(v) if isinstance(v, torch.nn.Module) else v for name, v in given.items()}
+    return given

@@ -1,5 +1,6 @@
 """What is checked: the author's choice of parts, in a run made small, on an env of random numbers."""
 
+import contextlib
 import copy
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -9,7 +10,6 @@ from typing import Any, TypeVar
 
 import gymnasium
 import numpy as np
-import torch
 from gymnasium.spaces import Box, Discrete
 
 from graftrl import api, checkpoint
@@ -19,7 +19,7 @@ from graftrl.errors import GraftError
 from graftrl.module import RLModule
 from graftrl.part import Context
 from graftrl.settings import Settings
-from graftrl.spaces import MASK
+from graftrl.spaces import MASK, Spaces
 from graftrl.testing.verdict import chosen
 
 ACTIONS = ("discrete", "masked", "continuous")
@@ -101,20 +101,14 @@ class Run:
     @classmethod
     def small(cls, given: Mapping[str, Any], authors: Iterable[str]) -> "Run":
         """`authors` are the names in `given` that the author wrote."""
-        given = {"seed": 0, "device": "cpu", "accelerate": "off"} | dict(given)
-        with _make(given) as full:
+        given = {"seed": 0, "device": "cpu", "accelerate": "off", "quiet": True} | dict(given)
+        with api.make(**given) as full:
             given = smaller(full.settings, authors) | given
-        with _make(given) as algorithm:
+        with api.make(**given) as algorithm:
             return cls(given, algorithm.settings)
 
     def make(self, **changes: Any) -> Algorithm:
-        return _make(self.given | changes)
-
-
-def _make(given: dict[str, Any]) -> Algorithm:
-    # An encoder that is given as an object would be trained by one run and handed on to the next.
-    fresh = {name: copy.deepcopy(v) if isinstance(v, torch.nn.Module) else v for name, v in given.items()}
-    return api.make(quiet=True, **fresh)
+        return api.make(**self.given | changes)
 
 
 def context(seed: int, gamma: float = 0.9) -> Context:
@@ -124,15 +118,19 @@ def context(seed: int, gamma: float = 0.9) -> Context:
 def play(settings: Settings, seed: int = 0) -> tuple[RLModule, Batch]:
     """A new module, and a `[STEPS, ENVS]` rollout that it has played."""
     sizes = {"num_envs": ENVS, "rollout_steps": STEPS, "episodes": None, "vector": "sync"}
-    collector = settings.classes["collector"](context(seed), **dict(settings.configs["collector"]) | sizes)
-    try:
+    config = dict(settings.configs["collector"]) | sizes
+    with contextlib.closing(settings.classes["collector"](context(seed), **config)) as collector:
         module = new_module(settings, collector.spaces, seed)
         return module, collector.collect(module)
-    finally:
-        collector.close()
 
 
-def new_module(settings: Settings, spaces: Any, seed: int) -> RLModule:
+def spaces_of(settings: Settings) -> Spaces:
+    with contextlib.closing(settings.build("collector", context(0))) as collector:
+        spaces: Spaces = collector.spaces
+    return spaces
+
+
+def new_module(settings: Settings, spaces: Spaces, seed: int) -> RLModule:
     with context(seed).stream("weights"):
         module: RLModule = settings.classes["module"](
             spaces, context(seed), **copy.deepcopy(dict(settings.configs["module"]))

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from graftrl.gym.collector import GymCollector
 from graftrl.settings import Settings, flatten, resolve
 from graftrl.testing import buffers, learners, modules, runs
-from graftrl.testing.subject import ACTIONS, Noise, Run, context, for_each_kind, new_module, smaller
+from graftrl.testing.subject import ACTIONS, Noise, Run, for_each_kind, new_module, smaller, spaces_of
 from graftrl.testing.verdict import Check, judge
 
 PARTS = {"module": modules.CHECKS, "learner": learners.CHECKS, "buffer": buffers.CHECKS}
@@ -24,11 +24,7 @@ def check_module(
 
     def build(given: dict[str, Any]) -> Settings:
         resolved = resolve({"collector": GymCollector, "module": module} | given, kinds=["collector", "module"])
-        collector = resolved.build("collector", context(0))
-        try:
-            new_module(resolved, collector.spaces, seed=0)
-        finally:
-            collector.close()
+        new_module(resolved, spaces_of(resolved), seed=0)
         return resolved
 
     built = _on_each_env(build, settings, actions)

@@ -47,12 +47,13 @@ def judge(checks: Iterable[Check], skip: Collection[str]) -> list[str]:
             ran.add(name)
             try:
                 check()
-            except (Fault, GraftError) as error:
-                faults[name] = f"{subject}: {error}"
             except Exception as error:
-                place = traceback.extract_tb(error.__traceback__)[-1]
-                faults[name] = f"{subject}: {error!r} at {place.filename}:{place.lineno}"
-                cause = cause or error
+                found = str(error)
+                if not isinstance(error, Fault | GraftError):
+                    place = traceback.extract_tb(error.__traceback__)[-1]
+                    found, cause = f"{error!r} at {place.filename}:{place.lineno}", cause or error
+                if not any(fault.endswith(found) for fault in faults.values()):  # One crash stops many checks.
+                    faults[name] = f"{subject}: {found}"
     if faults:
         raise CheckFailed(faults) from cause
     return [name for name in NAMES if name in ran]
