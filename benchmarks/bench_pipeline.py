@@ -1,6 +1,7 @@
 """What a pipeline costs beside the plain loop.
 
-Run as a script, it compares cloning and then PPO with PPO alone on MountainCar, over three seeds.
+Run as a script, it compares cloning and then PPO with PPO alone on MountainCar, over three seeds. The budget
+counts the rows that are cloned as steps. Given five times as much, PPO alone finds the goal too.
 """
 
 import runpy
@@ -54,12 +55,14 @@ def compare_on_mountain_car():
 
     example = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "clone_then_ppo.py"))
     alike = {"batch_size": 256, "epochs": 4, "lr": 1e-3, "gae_lambda": 0.98}
+    budgets = {"stages.clone.steps": 20_000, "stages.improve.steps": 20_000}
+    steps = sum(budgets.values())
     for seed in range(3):
-        print(f"Seed {seed}, 200,000 steps in all")
-        for stage, evaluation in example["clone_then_ppo"](seed, quiet=True).items():
+        print(f"Seed {seed}, {steps:,} steps in all")
+        for stage, evaluation in example["clone_then_ppo"](seed, quiet=True, **budgets).items():
             show(f"after the stage {stage!r}", evaluation)
         for title, settings in {"PPO alone, with the same settings": alike, "PPO alone, with its defaults": {}}.items():
-            with graftrl.make("ppo", "MountainCar-v0", steps=200_000, seed=seed, quiet=True, **settings) as run:
+            with graftrl.make("ppo", "MountainCar-v0", steps=steps, seed=seed, quiet=True, **settings) as run:
                 show(title, run.train().evaluate(episodes=20))
 
 

@@ -1,6 +1,5 @@
 """What ends a stage early: `metric >= number`, or a function of an iteration's metrics."""
 
-import math
 import operator
 import re
 from collections.abc import Mapping, Sequence
@@ -14,8 +13,8 @@ _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": ope
 
 
 def _parse(text: str) -> tuple[str, str, float]:
-    found = re.fullmatch(r"([^<>=]+)([<>]=?)([^<>=]+)", text)
-    if found is None or not math.isfinite(float(found[3])):
+    found = re.fullmatch(r"([^<>=]+)([<>]=?)\s*([-+]?[\d.][\d_.eE+-]*)\s*", text)
+    if found is None:
         raise ValueError("expected a comparison such as 'episode_return >= 475', or a function of the metrics")
     return found[1].strip(), found[2], float(found[3])
 

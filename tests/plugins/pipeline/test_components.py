@@ -26,6 +26,16 @@ def test_one_stage_of_ppo_has_ppos_defaults():
     assert_same_state(ours.train().module.state_dict(), plain.train().module.state_dict())
 
 
+@pytest.mark.parametrize(("name", "env"), [("dqn", "CartPole-v1"), ("sac", "Pendulum-v1")])
+def test_one_stage_of_an_off_policy_loss_is_its_algorithm(name, env):
+    settings = {"steps": 48, "iteration_steps": 8, "learning_starts": 16, "capacity": 64, "batch_size": 8}
+    plain = graftrl.make(name, env, seed=0, quiet=True, hidden=8, **settings).train()
+    same = {key: value for key, value in plain.settings.dump().items() if key.startswith(("module.", "collector."))}
+    stages = {"only": {"losses": name, "storage": "replay"}}
+    ours = graftrl.make("pipeline", stages=stages, seed=0, quiet=True, **same | settings).train()
+    assert_same_state(ours.learner.state_dict(), plain.learner.state_dict())
+
+
 def test_weighted_losses_sum_into_one_step():
     run = on_dial({"s": {"steps": 8, "losses": {"up": 2, "down": "0.5..0"}}}, losses=PUSHES, lr=0.1).train()
     # The gradient is 2 − 10·0.5, and then 2 − 10·0.25.
