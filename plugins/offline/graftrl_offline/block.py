@@ -144,6 +144,7 @@ def is_text(column: pa.Array) -> bool:
 def column_of(values: Sequence[Any]) -> pa.Array:
     """Python values as a column: as text, if they are not all of one kind."""
     plain = [value.tolist() if isinstance(value, np.generic | np.ndarray) else value for value in values]
+    plain = [None if isinstance(value, float) and value != value else value for value in plain]  # pandas' empty cell
     try:
         if len({type(value) for value in plain} - {type(None)}) <= 1:
             return pa.array(plain)

@@ -27,7 +27,8 @@ def choose_for_data(settings: dict[str, Any]) -> None:
     algorithm = find_class("algorithm", settings.get("algorithm"))
     if "collector.type" not in settings and _has_no_use_for_data(algorithm):
         data = settings.get("data", settings.get("collector.data"))
-        settings["collector.type"] = f"graftrl-offline/{'table' if _is_table(data) else 'minari'}"
+        has_columns = any(given("collector", name) for name in ("action", "reward", "features"))
+        settings["collector.type"] = f"graftrl-offline/{'table' if has_columns or _is_table(data) else 'minari'}"
     if "collector.type" not in settings:
         return
     if not issubclass(collector := find_class("collector", settings["collector.type"]), LogCollector):

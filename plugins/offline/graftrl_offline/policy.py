@@ -87,7 +87,9 @@ class TablePolicy:
 
     def _chances(self, rows: Any, mask: Any, deterministic: bool = False) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         column = self._mask if mask is None else None
-        for block in _blocks([rows] if self._is_one(rows) else rows, self.encoding.columns(column), len(self.actions)):
+        for block in _blocks(
+            [dict(rows)] if self._is_one(rows) else rows, self.encoding.columns(column), len(self.actions)
+        ):
             if column is not None:
                 allowed = self.encoding.allowed(block, column)
             else:
@@ -96,9 +98,9 @@ class TablePolicy:
             yield probabilities_of(self.module, seen, deterministic), allowed
 
     def _is_one(self, rows: Any) -> bool:
-        """A dict is one row, unless it holds columns."""
+        """A dict is one row, unless it holds columns. So is a pandas Series."""
         if not isinstance(rows, Mapping):
-            return False
+            return hasattr(rows, "keys") and getattr(rows, "ndim", None) == 1
         values = [value for name, value in rows.items() if name != self._mask]
         return not values or any(isinstance(v, str) or not isinstance(v, Sized) for v in values)
 
@@ -112,10 +114,11 @@ class TablePolicy:
         # Flags would pass for the labels 0 and 1.
         if isinstance(mask, str) or not len(mask) or len(set(map(str, mask))) < len(mask):
             raise GraftError("The mask must list the labels of the allowed actions, each once.")
-        for label in map(cells.label, mask):
-            if label not in places:
-                raise GraftError(f"The mask lists {label!r}, which is not one of the policy's actions.")
-            flags[places[label]] = True
+        for label in mask:
+            try:
+                flags[places[cells.label(label)]] = True
+            except (KeyError, ValueError):
+                raise GraftError(f"The mask lists {label!r}, which is not one of the policy's actions.") from None
         return flags
 
 

@@ -34,14 +34,18 @@ def table_of(written: Any) -> Any:
     """A `data` setting as a path, or as an Arrow table."""
     if isinstance(written, str | os.PathLike):
         return Path(written).expanduser()
+    if isinstance(written, list) and all(isinstance(row, Mapping) for row in written):
+        names = dict.fromkeys(name for row in written for name in row)
+        written = {name: column_of([row.get(name) for row in written]) for name in names}
+    elif type(written).__name__ == "LazyFrame":
+        written = written.collect()
     try:
-        if isinstance(written, list) and all(isinstance(row, Mapping) for row in written):
-            names = dict.fromkeys(name for row in written for name in row)
-            return pa.table({name: column_of([row.get(name) for row in written]) for name in names})
-        return pa.table(
-            written.collect() if hasattr(written, "collect_schema") and not hasattr(written, "height") else written
-        )
-    except (pa.ArrowException, TypeError, ValueError) as error:
+        try:
+            return pa.table(written)
+        except (pa.ArrowInvalid, pa.ArrowTypeError):
+            # A column mixes kinds of value. Reading it will name the cell, if it is used at all.
+            return pa.table({name: column_of(list(column)) for name, column in written.items()})
+    except (pa.ArrowException, AttributeError, TypeError, ValueError) as error:
         raise ValueError(f"expected a file, a data frame, a dict of columns or a list of rows ({error})") from None
 
 

@@ -52,7 +52,7 @@ class ReinforceLearner(graftrl.Learner):
             rollout["reward"] = rollout["reward"].clamp(-config.reward_clip, config.reward_clip)
         value, next_value = None, None
         if config.baseline:
-            value, next_value = returns.values(lambda rows: self.module(rows)["value"], rollout)
+            value, next_value = returns.values(self.module, rollout)
         rollout["returns"] = returns.discounted(rollout, self.gamma, next_value)
 
         advantage = rollout["returns"] if value is None else rollout["returns"] - value

@@ -128,6 +128,7 @@ def test_other_files_are_refused_with_the_cause(saved):
         (saved(CLEAN, "log.parquet"), "Cannot read .*log.parquet"),
         (saved(lacking, "log.jsonl"), "log.jsonl, row 3, column 'spend': the cell is empty"),
         (saved(json.dumps([row]), "log.json"), "row 1: a line must be a JSON object"),
+        ({name: [cell, "x" if name == "click" else cell] for name, cell in row.items()}, "row 2, column 'click'"),
     ]:
         with pytest.raises(graftrl.GraftError, match=message):
             read(file)
