@@ -13,6 +13,7 @@ from graftrl_multiagent.game import Game
 from graftrl_multiagent.ledger import Columns
 from graftrl_multiagent.lineup import Lineup, prefix
 from graftrl_multiagent.players import LearningPlayer, ModulePlayer, Player, ScriptedPlayer, Seat
+from graftrl_multiagent.scripts import random_action
 
 
 class Episode(NamedTuple):
@@ -59,7 +60,8 @@ class Arena:
         for name, own in lineup.settings.items():
             expected, member = len(games) * max(lineup.starting[name], 1), lineup.members.get(name)
             if member is None:
-                self._players[name, False] = ScriptedPlayer(name, own.script, self._rng)
+                script = own.script if callable(own.script) else random_action
+                self._players[name, False] = ScriptedPlayer(name, script, self._rng)
             elif own.frozen or info_columns is None:
                 self._players[name, False] = ModulePlayer(name, member, expected)
             else:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pettingzoo
+from gymnasium import Env
 from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.spaces import Space
 
@@ -15,7 +16,7 @@ class CartPoles(pettingzoo.ParallelEnv):  # type: ignore[misc]
     render_mode = None
 
     def __init__(self, agents: int = 2, max_cycles: int = 500) -> None:
-        self._poles = {f"pole_{i}": CartPoleEnv() for i in range(agents)}
+        self._poles: dict[str, Env[Any, Any]] = {f"pole_{i}": CartPoleEnv() for i in range(agents)}
         self._max_cycles, self._cycles = max_cycles, 0
         self.possible_agents = list(self._poles)
         self.agents: list[str] = []

@@ -115,7 +115,7 @@ class PettingZooCollector(graftrl.Collector):
         config, context = self.config, self.context.spawn("evaluation")
         with context.stream("acting"), contextlib.ExitStack() as closing:
             games = self._make(config.eval_env or config.env, min(episodes, 16), closing)
-            lineup = Lineup(games[0], config, context.seed("lineup"))
+            lineup = Lineup(games[0], config, context.seed("lineup"), evaluating=True)
             for name, member in lineup.members.items():
                 module[name].spaces.check_same(member)
             arena = Arena(games, lineup, context, info_columns=None)
@@ -126,7 +126,10 @@ class PettingZooCollector(graftrl.Collector):
 
     def metrics(self) -> dict[str, Any]:
         recent = self._recent
-        means = {"episode_return": [e.combined for e in recent], "episode_length": [e.length for e in recent]}
+        means: dict[str, Any] = {
+            "episode_return": [e.combined for e in recent],
+            "episode_length": [e.length for e in recent],
+        }
         each = dict.fromkeys(self._lineup.settings, ()) | _by_policy(recent)
         means |= {f"{name}/episode_return": scores for name, scores in each.items()}
         return {"episodes": self._episodes} | {k: statistics.fmean(v) if v else None for k, v in means.items()}

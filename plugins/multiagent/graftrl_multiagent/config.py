@@ -9,24 +9,22 @@ from pydantic import BeforeValidator, Field
 
 import graftrl
 from graftrl_multiagent.making import EnvSetting
-from graftrl_multiagent.scripts import random_action
 
 RANDOM = "random"
 RULES = ("prefix", "one", "each")
 
 
-def _rule(written: Any) -> Any:
-    if isinstance(written, str) and ":" in written:
-        written = graftrl.references.resolve(written)
-    if isinstance(written, str) and written.lower() in RULES:
-        return written.lower()
-    if not callable(written):
-        raise ValueError("expected prefix, one, each, or a function from an agent to a policy's name (see also seats)")
-    return written
+def _word_or_code(words: tuple[str, ...], expected: str) -> BeforeValidator:
+    """A word is kept as it is, since a checkpoint that named a function for it would need trust."""
 
+    def check(written: Any) -> Any:
+        if isinstance(written, str) and written.lower() in words:
+            return written.lower()
+        if not callable(code := _with_code(written)):
+            raise ValueError(f"expected {', '.join(words)}, or a function {expected}")
+        return code
 
-def _script(written: Any) -> Any:
-    return random_action if written == RANDOM else written
+    return BeforeValidator(check)
 
 
 def _with_code(value: Any) -> Any:
@@ -43,10 +41,10 @@ class PolicyConfig(graftrl.Config):
 
     frozen: bool = False
     """It acts, but does not learn."""
-    script: Annotated[graftrl.Reference | None, BeforeValidator(_script)] = None
+    script: Annotated[Any, _word_or_code((RANDOM,), "from a Turn to an action")] | None = None
     """A function from a `Turn` to an action, or random. The policy then has no module."""
     init_from: Path | None = None
-    """A run or checkpoint whose weights it starts from."""
+    """A run or checkpoint whose weights it starts from in a new run."""
     init_policy: str | None = None
     """Which policy of that run; none means its only one, or the one of the same name."""
     central_critic: bool = True
@@ -59,7 +57,8 @@ class PolicyConfig(graftrl.Config):
     def _import_code(cls, settings: Any) -> Any:
         if not isinstance(settings, Mapping):
             return settings
-        return {name: item if name in cls.model_fields else _with_code(item) for name, item in settings.items()}
+        flat = graftrl.settings.flatten(settings)
+        return {name: item if name in cls.model_fields else _with_code(item) for name, item in flat.items()}
 
     @pydantic.model_validator(mode="after")
     def _all_used(self) -> "PolicyConfig":
@@ -85,7 +84,7 @@ class AgentsConfig(graftrl.GymCollector.Config):
     """The env to evaluate on, made with the same env_kwargs and wrappers; none means `env`."""
     vector: Literal["sync"] = "sync"
     """The envs run in this process."""
-    mapping: Annotated[Any, BeforeValidator(_rule)] = "prefix"
+    mapping: Annotated[Any, _word_or_code(RULES, "from an agent to a policy's name (see also seats)")] = "prefix"
     """Who shares a policy: prefix (names alike but for a last number), one, each, or a function of the agent."""
     seats: dict[str, str] = {}
     """Exceptions to the mapping: from an agent's name, or how it begins, to a policy's name or random."""

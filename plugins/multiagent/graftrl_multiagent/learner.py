@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import graftrl
 from graftrl import Batch, Update
@@ -28,8 +28,8 @@ class MultiLearner(graftrl.Learner):
     ) -> None:
         super().__init__(module, context)
         holders = collections.Counter(p for name in makers for p in module[name].parameters() if p.requires_grad)
-        self._sums = {parameter: torch.zeros_like(parameter) for parameter, count in holders.items() if count > 1}
-        context = dataclasses.replace(context, gradient_sums=dict(self._sums))
+        self._sums: dict[Tensor, Tensor] = {p: torch.zeros_like(p) for p, count in holders.items() if count > 1}
+        context = dataclasses.replace(context, gradient_sums=self._sums)
         self._members = {name: make(module[name], context.spawn(name)) for name, make in makers.items()}
         self.members = nn.ModuleDict(self._members)
         self._optimizer: torch.optim.Optimizer | None = None

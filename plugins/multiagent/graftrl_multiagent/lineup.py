@@ -16,6 +16,7 @@ from graftrl_multiagent.game import Game
 OWN, STATE = "observation", "env_state"
 """With a central critic an observation is a Dict, with the env's state under the second key. One that was not a
 Dict is under the first."""
+_TAKEN = frozenset(dir(nn.ModuleDict()))
 
 
 def prefix(agent: Any) -> str:
@@ -26,7 +27,7 @@ def prefix(agent: Any) -> str:
 class Lineup:
     """The policies are those of the env's `possible_agents`, or without that list, of its first agents."""
 
-    def __init__(self, game: Game, config: AgentsConfig, seed: int) -> None:
+    def __init__(self, game: Game, config: AgentsConfig, seed: int, evaluating: bool = False) -> None:
         self._config, self._env = config, game.env
         game.reset(seed)
         agents = [*getattr(game.env, "possible_agents", ()), *game.env.agents]
@@ -34,7 +35,10 @@ class Lineup:
         self.starting = collections.Counter(self._known[agent] for agent in game.env.agents)
         """How many agents each policy has as an episode begins."""
         self.settings = {name: config.policy(name) for name in self._known.values()}
-        self._refuse_strays(complete=hasattr(game.env, "possible_agents"))
+        if hasattr(game.env, "possible_agents") and not (evaluating and config.eval_env):
+            self._refuse_empty_seats()
+        for name in () if evaluating else config.policies.keys() - self.settings.keys():
+            raise GraftError(f"policies: no agent has the policy {name!r}. {graftrl.suggest(name, self.settings)}")
         self._first: dict[str, tuple[Any, Space[Any], Space[Any]]] = {}
         for agent, name in self._known.items():
             self._check_spaces(game.env, agent, name)
@@ -72,17 +76,15 @@ class Lineup:
         else:
             name = "all" if mapping == "one" else prefix(agent) if mapping == "prefix" else str(agent)
         name = re.sub(r"[./]", "_", name)  # These part a policy's name from a setting's or a metric's.
-        if not name or hasattr(nn.ModuleDict(), name):
+        if not name or name in _TAKEN:
             raise GraftError(f"A policy cannot be called {name!r}. Choose another name with seats.{agent}=NAME.")
         return name
 
-    def _refuse_strays(self, complete: bool) -> None:
-        for start in self._config.seats if complete else ():
+    def _refuse_empty_seats(self) -> None:
+        for start in self._config.seats:
             if not any(_begins(agent, start) for agent in self._known):
                 advice = graftrl.suggest(start, map(str, self._known))
                 raise GraftError(f"seats: no agent's name begins with {start!r}. {advice}")
-        for name in self._config.policies.keys() - self.settings.keys():
-            raise GraftError(f"policies: no agent has the policy {name!r}. {graftrl.suggest(name, self.settings)}")
 
     def _check_spaces(self, env: Any, agent: Any, name: str) -> None:
         if self.settings[name].script is not None:

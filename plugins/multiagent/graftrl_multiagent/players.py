@@ -45,7 +45,7 @@ class Player:
         """Put an agent among those that act next."""
         self.due.append(seat)
         self._seen.append(obs)
-        self._masks.append(obs[MASK] if isinstance(obs, dict) and MASK in obs else info.get(MASK))
+        self._masks.append(_mask(obs, info))
 
     def turn(self, seat: Seat, obs: Any, info: dict[str, Any], reward: float) -> None:
         self.wait(seat, obs, info)
@@ -134,9 +134,10 @@ class ModulePlayer(Player):
     def inputs(self) -> Columns:
         """What the module acts on. Rows past those that are due hold older ones, and are ignored."""
         count = len(self.due)
-        if count > self.rows or not self._inputs:
-            padded = graftrl.bucket(count or self._expected) if count > self.rows or not self.rows else self.rows
-            self.rows = min(padded, self._expected) if max(count, self.rows) <= self._expected else padded
+        if max(count, 1) > self.rows:
+            padded = graftrl.bucket(count or self._expected)
+            self.rows, self._inputs = min(padded, self._expected) if count <= self._expected else padded, {}
+        if not self._inputs:
             blank = [np.zeros((self.rows, *shape), dtype) for _, shape, dtype in self._leaves]
             self._inputs = {"obs": tree.fill(self._nest, blank)}
             if self._masked:
@@ -194,7 +195,7 @@ class LearningPlayer(ModulePlayer):
         if self._info_columns:
             self._keep_info(seat, info)
         if obs is not None:
-            mask = obs[MASK] if isinstance(obs, dict) and MASK in obs else info.get(MASK)
+            mask = _mask(obs, info)
             seats.append(seat)
             seen.append(self._with_state(seat, obs) if self._central else obs)
             masks.append(None if mask is None or not self._masked else self._layout.flatten(mask))
@@ -229,6 +230,10 @@ class LearningPlayer(ModulePlayer):
             for row, seat in enumerate(seats):
                 seat.row = row
         return columns
+
+
+def _mask(obs: Any, info: dict[str, Any]) -> Any:
+    return obs[MASK] if isinstance(obs, dict) and MASK in obs else info.get(MASK)
 
 
 def _fill(rows: np.ndarray, room: np.ndarray) -> None:

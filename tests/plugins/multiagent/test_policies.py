@@ -12,6 +12,7 @@ import graftrl
 from graftrl.references import UntrustedError
 from graftrl_dqn import DQNLearner
 from graftrl_ppo import PPOLearner
+from graftrl_vpg import VPGLearner
 from helpers import Logits, assert_same_state, cli, small_ppo
 from plugins.multiagent import games
 from plugins.multiagent.games import Cues, Stays, Strangers, always_one, collected, run
@@ -78,6 +79,18 @@ def test_policies_have_their_own_algorithms_and_settings(tmp_path):
     assert graftrl.evaluate(tmp_path / "run", env=Cues) == algo.evaluate()
     for name, member in algo.module.members.items():
         assert_same_state(weights(graftrl.load_policy(tmp_path / "run", policy=name).module), weights(member))
+
+
+def test_a_policys_learner_and_its_settings_are_both_kept(tmp_path):
+    own = {
+        "policies.pole_0.learner": "vpg",
+        "policies.pole_0.learner.baseline": True,
+        "policies.pole_2.script": "random",
+    }
+    small_ppo("pettingzoo:graftrl/cartpoles-v0", env_kwargs={"agents": 3}, mapping="each", **own).save(tmp_path / "run")
+    learner = graftrl.load(tmp_path / "run", **{"policies.pole_0.learner.lr": 0.5}).learner.members["pole_0"]
+    assert (type(learner), learner.config.baseline, learner.config.lr) == (VPGLearner, True, 0.5)
+    assert graftrl.evaluate(tmp_path / "run", seats={"pole": "random"}).policies.keys() == {"random"}
 
 
 def test_one_policys_early_stop_does_not_stop_another():
