@@ -1,11 +1,10 @@
 """What a pipeline costs beside the plain loop.
 
-Run as a script, it compares cloning and then PPO with PPO alone on MountainCar, over three seeds. The budget
-counts the rows that are cloned as steps. Given five times as much, PPO alone finds the goal too.
+Run as a script, it compares cloning and then PPO with PPO alone, on a sparse reward and over three seeds.
 """
 
-import runpy
-from pathlib import Path
+import random
+import tempfile
 
 from bench_ppo import CARTPOLE
 from harness import Contender, Workload, graftrl_rate
@@ -46,25 +45,42 @@ WORKLOADS = {
 }
 
 
-def compare_on_mountain_car():
+LAKE = ["SFFFFFF", "HHHHHHF", "FFFFFFF", "FHHHHHH", "FFFFFFG"]
+"""One path of 22 steps winds between the holes, and only the goal pays."""
+
+
+def compare_on_the_lake(steps=20_000):
     import graftrl
+    import graftrl_offline
 
-    def show(title, evaluation):
-        reached = sum(length < 200 for length in evaluation.lengths)
-        print(f"  {title:<34}{evaluation.mean:8.1f}   at the goal in {reached} of 20", flush=True)
+    def show(title, run):
+        print(f"  {title:<22}{run.evaluate(200, deterministic=False).mean:5.0%} at {run.steps:,} steps", flush=True)
 
-    example = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "clone_then_ppo.py"))
-    alike = {"batch_size": 256, "epochs": 4, "lr": 1e-3, "gae_lambda": 0.98}
-    budgets = {"stages.clone.steps": 20_000, "stages.improve.steps": 20_000}
-    steps = sum(budgets.values())
+    def demonstrator(cell):
+        """Follows the path, but one step in twenty is random."""
+        row, column = divmod(int(cell), 7)
+        left, down, right = range(3)
+        if rng.random() < 0.05:
+            return rng.randrange(4)
+        return down if row % 2 or (row, column) in ((0, 6), (2, 0)) else left if row == 2 else right
+
+    env = {"env": "FrozenLake-v1", "env_kwargs": {"desc": LAKE, "is_slippery": False}}
+    stages = {
+        "clone": {"steps": steps // 2, "storage": "demos", "losses": "bc"},
+        "improve": {"steps": steps // 2, "losses": "ppo"},
+    }
     for seed in range(3):
-        print(f"Seed {seed}, {steps:,} steps in all")
-        for stage, evaluation in example["clone_then_ppo"](seed, quiet=True, **budgets).items():
-            show(f"after the stage {stage!r}", evaluation)
-        for title, settings in {"PPO alone, with the same settings": alike, "PPO alone, with its defaults": {}}.items():
-            with graftrl.make("ppo", "MountainCar-v0", steps=steps, seed=seed, quiet=True, **settings) as run:
-                show(title, run.train().evaluate(episodes=20))
+        rng, common = random.Random(seed), env | {"seed": seed, "quiet": True}
+        with tempfile.TemporaryDirectory() as folder:
+            recorded = graftrl_offline.record(demonstrator, f"{folder}/demos", episodes=50, seed=seed, **env)
+            print(f"Seed {seed}: sampled episodes that reach the goal; the demonstrator's are {recorded.mean:.0%}")
+            storages = {"demos": {"collector": "minari", "data": f"{folder}/demos"}}
+            with graftrl.make("pipeline", stages=stages, storages=storages, **common) as run:
+                show("cloning", run.train(until=steps // 2))
+                show("cloning, then PPO", run.train())
+        with graftrl.make("ppo", steps=run.steps, **common) as alone:
+            show("PPO alone", alone.train())
 
 
 if __name__ == "__main__":
-    compare_on_mountain_car()
+    compare_on_the_lake()

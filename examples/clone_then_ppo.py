@@ -1,4 +1,4 @@
-"""MountainCar pays only for reaching the goal, which random play never does. Cloning first gives PPO a start.
+"""Record a scripted driver on MountainCar, clone it, and let PPO find a quicker way to the goal.
 
 It needs the offline plugin: `pip install ./plugins/offline`.
 """

@@ -24,7 +24,7 @@ def test_dagger_swings_the_acrobot_up(capsys):
 def test_the_own_storage_example_learns_both_tasks(capsys):
     text = printed_by(OWN_STORAGE, capsys)
     assert mean_return(text) > 150
-    assert int(re.search(r"right: (\d+)%", text)[1]) > 20  # Chance is an eighth.
+    assert int(re.search(r"right: (\d+)%", text)[1]) > 20  # Chance is about an eighth.
 
 
 def test_the_tutorial_shows_the_whole_example():
