@@ -1,6 +1,6 @@
 """GRPO on SmolLM2-135M-Instruct: name the largest of three numbers, within ten tokens.
 
-Run it as `python examples/grpo_largest_number.py [name=value ...]`. It downloads the model, and takes a few minutes.
+Run it as `python examples/grpo_largest_number.py [name=value ...]`. It downloads the model.
 """
 
 import random

@@ -171,9 +171,13 @@ class CausalLM(graftrl.RLModule):
         limits = [min(config.max_reply_tokens, self.context_length - len(context)) for context in contexts]
         if min(limits, default=1) < 1:
             raise GraftError(f"A context fills the model's limit of {self.context_length:,} tokens.")
-        sampler = Sampler(self.model, self.shares_prompts, self.chat.stop_tokens, config.temperature, deterministic)
-        with torch.no_grad(), self._autocast():
-            return sampler.replies(contexts, limits, config.micro_batch_tokens, config.generation_batch_size)
+        sizes = config.micro_batch_tokens, config.generation_batch_size
+        sampler = Sampler(
+            self.model, self.shares_prompts, self.chat.stop_tokens, config.temperature, deterministic, *sizes
+        )
+        # Inference mode is the quicker, but autocast keeps no cast weights under it, and other models keep buffers.
+        with torch.inference_mode(self.shares_prompts and not self._halved), torch.no_grad(), self._autocast():
+            return sampler.replies(contexts, limits)
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self._halved)

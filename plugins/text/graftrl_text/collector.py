@@ -162,6 +162,10 @@ class TextCollector(graftrl.Collector):
     def can_evaluate(self) -> bool:
         return bool(self.task.held_out) or not self.task.train
 
+    @property
+    def rollouts(self) -> int:
+        return self.steps // (self.config.prompts_per_step * self.config.steps_per_rollout)
+
     def check_prompts(self, module: CausalLM) -> None:
         """Refuse a prompt that is too long now, rather than when it comes up."""
         room = module.context_length - module.config.max_reply_tokens

@@ -30,27 +30,28 @@ class Sampler:
     stop_tokens: Collection[int]
     temperature: float
     greedy: bool
+    token_budget: int
+    batch_size: int
 
-    def replies(self, contexts: Sequence[Tokens], limits: Sequence[int], token_budget: int, rows: int) -> list[Reply]:
+    def replies(self, contexts: Sequence[Tokens], limits: Sequence[int]) -> list[Reply]:
         """A reply to each context, of at most its limit of tokens."""
         replies: dict[int, Reply] = {}
-        for batch in self._batches(contexts, token_budget, rows):
+        for batch in self._batches(contexts):
             sampled = self._sample([contexts[i] for i in batch], [limits[i] for i in batch])
             replies.update(zip(batch, sampled, strict=True))
         return [replies[i] for i in range(len(contexts))]
 
-    def _batches(self, contexts: Sequence[Tokens], token_budget: int, rows: int) -> Iterator[list[int]]:
+    def _batches(self, contexts: Sequence[Tokens]) -> Iterator[list[int]]:
         # Off the tree path nothing is padded, so only contexts of one length go together.
         alike: dict[int, list[int]] = {}
         for i, context in enumerate(contexts):
             alike.setdefault(0 if self.as_trees else len(context), []).append(i)
         for indices in alike.values():
-            for start in range(0, len(indices), rows):
-                some = indices[start : start + rows]
-                yield from (some[run] for run in packing.runs([contexts[i] for i in some], token_budget, True))
+            for start in range(0, len(indices), self.batch_size):
+                yield indices[start : start + self.batch_size]
 
     def _sample(self, contexts: Sequence[Tokens], limits: Sequence[int]) -> list[Reply]:
-        logits, cache, inputs = self._read_tree(contexts) if self.as_trees else self._read_plain(contexts)
+        logits, cache, inputs = self._read_trees(contexts) if self.as_trees else self._read_plain(contexts)
         replies = [Reply() for _ in contexts]
         going = list(range(len(contexts)))
         while True:
@@ -87,17 +88,23 @@ class Sampler:
             raise GraftError("The model's outputs are NaN. If training did this, go on from before with a lower lr.")
         return tokens, chosen
 
-    def _read_tree(self, contexts: Sequence[Tokens]) -> tuple[Tensor, Any, dict[str, Tensor]]:
-        """One pass over the tree of contexts, whose keys and values are then dealt out to a row for each."""
-        tree, device = packing.Tree(contexts), self.model.device
-        ends, rows = torch.tensor([path[-1] for path in tree.paths], device=device).unique(return_inverse=True)
-        outputs = self.model(**tree.inputs(self.model.dtype, device), use_cache=True, logits_to_keep=ends)
-        places = packing.padded(tree.paths, torch.long, device)
-        for layer in outputs.cache.layers:
-            layer.keys, layer.values = (held[0, :, places].transpose(0, 1) for held in (layer.keys, layer.values))
+    def _read_trees(self, contexts: Sequence[Tokens]) -> tuple[Tensor, Any, dict[str, Tensor]]:
+        """Passes over trees of contexts, whose keys and values are then dealt out to a row for each context."""
+        device, width = self.model.device, max(map(len, contexts))
+        logits, dealt = [], []
+        for run in packing.runs(contexts, self.token_budget, as_trees=True):
+            tree = packing.Tree(contexts[run])
+            ends, rows = torch.tensor([path[-1] for path in tree.paths], device=device).unique(return_inverse=True)
+            outputs = self.model(**tree.inputs(self.model.dtype, device), use_cache=True, logits_to_keep=ends)
+            logits.append(outputs.logits[0, rows])
+            dealt.append((outputs.cache, packing.padded(tree.paths, torch.long, device, width)))
+        for depth, layer in enumerate(outputs.cache.layers):
+            for name in ("keys", "values"):
+                held = [getattr(cache.layers[depth], name)[0, :, places].transpose(0, 1) for cache, places in dealt]
+                setattr(layer, name, torch.cat(held))
         lengths = torch.tensor([[len(context)] for context in contexts], device=device)
-        mask = torch.arange(places.shape[1], device=device) < lengths
-        return outputs.logits[0, rows], outputs.cache, {"attention_mask": mask, "position_ids": lengths - 1}
+        mask = torch.arange(width, device=device) < lengths
+        return torch.cat(logits), outputs.cache, {"attention_mask": mask, "position_ids": lengths - 1}
 
     def _read_plain(self, contexts: Sequence[Tokens]) -> tuple[Tensor, Any, dict[str, Tensor]]:
         distinct, rows = torch.tensor(contexts, device=self.model.device).unique(dim=0, return_inverse=True)

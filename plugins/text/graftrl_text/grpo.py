@@ -15,6 +15,8 @@ from graftrl_text.collector import TextCollector
 from graftrl_text.learner import GRPOLearner
 
 LORA_LR = 1e-4
+LEAST_CAPACITY = 10_000
+"""A saved buffer cannot change its capacity, so this leaves a resumed run room to change its sizes."""
 EVALUATION_SAMPLES = 8
 
 
@@ -33,7 +35,7 @@ class GRPO(graftrl.Algorithm):
         eval_episodes: graftrl.Count = 200
         """The most held-out questions in an evaluation."""
         sample_every: graftrl.Count = 10
-        """Steps between the groups that are written to samples.jsonl."""
+        """Rollouts between the groups that are written to samples.jsonl."""
 
         def unused(self) -> dict[str, str]:
             unused = {"gamma": "an episode's rewards are added up"}
@@ -54,7 +56,7 @@ class GRPO(graftrl.Algorithm):
         if buffer.max_uses is None and buffer.max_age is None and buffer.eviction is None:
             raise GraftError("With neither max_uses nor max_age, the first replies would be trained on for ever.")
         # A rollout comes when less than a draw is left, so this much is never passed.
-        capacity = collector.prompts_per_step * (collector.steps_per_rollout + 1)
+        capacity = max(collector.prompts_per_step * (collector.steps_per_rollout + 1), LEAST_CAPACITY)
         configs["buffer"] = buffer.model_copy(update={"batch_size": collector.prompts_per_step, "capacity": capacity})
         named = {name.rpartition(".")[2] for name in given}
         new_adapter = "lora_rank" in named and configs["module"].lora_rank is not None
@@ -78,32 +80,38 @@ class GRPO(graftrl.Algorithm):
         if self.folder is not None and not self._rewound:
             samples.rewind(self.folder.path, self.steps)
             self._rewound = True
-        if self.steps == 0:
-            self._score("untrained")
+        untrained = self._score("untrained") if self.steps == 0 else []
         # A version is a number of updates, so that `max_age` does not depend on `iteration_steps`.
         version = self.steps
-        if not self.buffer.ready(version=version):
+        if fresh := not self.buffer.ready(version=version):
             self.buffer.add(self.prepare(self.learner, self.collector.collect(self.module)), version=version)
         for batch in self.buffer.batches(version=version):
             self.buffer.feedback(batch, self.learner.update(batch))
         if self.steps == version:
             raise GraftError("The buffer has evicted fresh replies, and has too few left for an update.")
-        if self.folder is not None and version % self.config.sample_every == 0:
+        self._write_samples(0, "untrained", untrained)
+        if fresh and (self.collector.rollouts - 1) % self.config.sample_every == 0:
             group = self.collector.latest[: self.collector.config.group_size]
-            samples.append(self.folder.path, self.steps, "training", (episode.record() for episode in group))
+            self._write_samples(self.steps, "training", [episode.record() for episode in group])
         if self.steps_left == 0:
-            self._score("trained")
+            self._write_samples(self.steps, "trained", self._score("trained"))
 
-    def _score(self, stage: str) -> None:
+    def _write_samples(self, steps: int, source: str, records: list[dict[str, Any]]) -> None:
+        if self.folder is not None and records:
+            samples.append(self.folder.path, steps, source, records)
+
+    def _score(self, stage: str) -> list[dict[str, Any]]:
+        """Evaluate for the metrics and the user. Returns some of the episodes."""
         if not self.collector.can_evaluate:
-            return
+            return []
+        logger = logging.getLogger("graftrl")
+        logger.info("graftrl: Scoring the %s model on held-out questions.", stage)
         evaluation = self.collector.evaluate(self.module, self.config.eval_episodes)
-        logging.getLogger("graftrl").info("graftrl: The %s model, on held-out questions: %s", stage, evaluation)
+        logger.info("graftrl: %s", evaluation)
         self._scores[f"{stage}_return"] = evaluation.mean
         if evaluation.accuracy is not None:
             self._scores[f"{stage}_accuracy"] = evaluation.accuracy
-        if self.folder is not None:
-            samples.append(self.folder.path, self.steps, stage, evaluation.samples[:EVALUATION_SAMPLES])
+        return evaluation.samples[:EVALUATION_SAMPLES]
 
     def metrics(self) -> dict[str, Any]:
         scores, self._scores = self._scores, {}

@@ -65,20 +65,20 @@ class Tree:
 
 
 def runs(sequences: Sequence[Tokens], budget: int, as_trees: bool) -> Iterator[slice]:
-    """Neighbouring sequences that together take at most `budget` tokens. One that is longer stands alone."""
+    """Neighbouring sequences that together take at most `budget` tokens. A longer one raises it to its length."""
     start, longest, tree = 0, 0, Tree()
     for end, sequence in enumerate(sequences):
         longest = max(longest, len(sequence))
         if as_trees:
             tree.add(sequence)
-        if (len(tree) if as_trees else longest * (end + 1 - start)) > budget and end > start:
+        if (len(tree) if as_trees else longest * (end + 1 - start)) > max(budget, longest):
             yield slice(start, end)
             start, longest, tree = end, len(sequence), Tree([sequence] * as_trees)
     if sequences:
         yield slice(start, len(sequences))
 
 
-def padded(rows: Sequence[Sequence[Any]], dtype: torch.dtype, device: torch.device) -> Tensor:
+def padded(rows: Sequence[Sequence[Any]], dtype: torch.dtype, device: torch.device, width: int = 0) -> Tensor:
     """Rows of any lengths as one tensor, with zeros on the right."""
-    width = max(map(len, rows))
+    width = max(width, *map(len, rows))
     return torch.tensor([[*row, *[0] * (width - len(row))] for row in rows], dtype=dtype, device=device)

@@ -58,6 +58,17 @@ def test_sampling_and_scoring_agree_with_plain_passes(tiny, kind, changes, share
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("share", [True, False])
+def test_sampling_does_not_depend_on_its_batches(tiny, share):
+    contexts = [prompt for prompt in PROMPTS for _ in range(2)]
+    sizes = {"micro_batch_tokens": 3, "generation_batch_size": 5, "share_prompts": share}
+    whole, split = (
+        CausalLM(**tiny("gpt2"), max_reply_tokens=6, **each).generate(contexts, True) for each in ({}, sizes)
+    )
+    for one, other in zip(whole, split, strict=True):
+        assert (one.tokens, one.log_probs) == (other.tokens, pytest.approx(other.log_probs, abs=1e-5))
+
+
 def test_a_shared_beginning_is_computed_once_and_logits_only_for_replies(tiny):
     module = CausalLM(**tiny())
     seen = []

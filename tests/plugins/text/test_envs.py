@@ -142,7 +142,7 @@ def test_a_subclass_or_a_file_needs_no_answers(tmp_path):
 
     (tmp_path / "mine.py").write_text("def brief(reply, row):\n    return -len(reply)\n")
     rows = [{"prompt": "Be brief."}]
-    for env in (Brief(rows), SingleStepEnv(rows, reward_fn=f"{tmp_path}/mine.py:brief")):
+    for env in (Brief(rows, timeout=60), SingleStepEnv(rows, reward_fn=f"{tmp_path}/mine.py:brief")):
         env.reset()
         assert env.step("abc")[0].reward == -3
 

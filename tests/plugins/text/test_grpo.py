@@ -157,6 +157,12 @@ def test_a_resumed_run_equals_an_unbroken_one(grpo, tmp_path, settings):
     assert len({(tmp_path / name / "samples.jsonl").read_text() for name in ("unbroken", "broken")}) == 1
 
 
+def test_a_resumed_run_may_change_its_sizes(grpo, tmp_path):
+    grpo(out=tmp_path, steps=1, max_uses=2, lora_rank=2, lr=...).train()
+    resumed = graftrl.load(tmp_path, quiet=True, steps=3, prompts_per_step=4, group_size=2).train()
+    assert (resumed.steps, float(resumed.learner.config.lr)) == (3, pytest.approx(1e-4))
+
+
 @pytest.mark.parametrize("lora", [{}, {"lora_rank": 2}])
 def test_from_pretrained_loads_the_result(grpo, tmp_path, lora):
     algo = grpo(reward_fn=length, lr=0.02, system_prompt="1", out=tmp_path / "run", **lora).train()
@@ -205,10 +211,10 @@ def test_the_user_is_told_once_when_rewards_tie(grpo, notices):
     assert {line["grad_norm"] for line in history} == {0}
 
 
-def test_a_broken_reward_function_stops_the_run(grpo):
+def test_a_broken_reward_function_stops_the_run_and_leaves_its_folder_free(grpo, tmp_path):
     for held_out in (0, 5):
         with pytest.raises(GraftError, match="KeyError: 'anser'"):
-            grpo(reward_fn=lambda reply, row: row["anser"], held_out=held_out).train()
+            grpo(reward_fn=lambda reply, row: row["anser"], held_out=held_out, out=tmp_path).train()
 
 
 def test_a_conversation_that_outgrows_the_model_is_truncated_and_reported(grpo, tiny, notices):
