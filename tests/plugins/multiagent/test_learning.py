@@ -31,7 +31,8 @@ def test_agents_with_opposite_tasks_and_different_spaces_all_learn(name):
 
 def test_the_shared_encoder_example_learns(capsys):
     runpy.run_path(str(EXAMPLES / "shared_encoder.py"), run_name="__main__")
-    assert float(re.search(r"Mean return ([\d.]+)", capsys.readouterr().out)[1]) > 150  # At random it is 45.
+    score = re.search(r"Mean return ([\d,.]+)", capsys.readouterr().out)[1]
+    assert float(score.replace(",", "")) > 150  # At random it is about 45.
 
 
 def test_the_self_play_example_seldom_loses_and_never_moves_illegally(capsys, monkeypatch):
