@@ -9,6 +9,7 @@ import graftrl
 from graftrl import GraftError, returns, testing, tree
 from graftrl.distributions import Categorical
 from graftrl_dqn import DQNLearner
+from graftrl_multiagent import CartPoles
 from graftrl_ppo import PPOLearner
 
 QUICK = {"skip": ["capture"]}
@@ -32,6 +33,12 @@ def test_bundled_algorithms_conform(algorithm):
 )
 def test_their_variants_conform(algorithm, settings):
     assert testing.check_algorithm(algorithm, actions=["masked"], **QUICK, **settings) == ALL_BUT_CAPTURE
+
+
+def test_stages_and_several_agents_conform():
+    stages = {"only": {"steps": 10_000, "losses": "ppo"}}
+    assert "saving" in testing.check_algorithm("pipeline", stages=stages, actions=["masked"], **QUICK, rollout_steps=8)
+    assert testing.check_algorithm("shared-encoder-vpg", env=CartPoles, **QUICK) == ["seeding", "saving"]
 
 
 class Sound(graftrl.RLModule):

@@ -16,27 +16,31 @@ class TensorBoard:
         self.folder = folder
 
     def graftrl_start(self, algorithm: graftrl.Algorithm) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
         if self.folder is not None:
-            folder = Path(self.folder).expanduser()
+            self._folder = Path(self.folder).expanduser()
         elif algorithm.folder is not None:
-            folder = algorithm.folder.path / "tensorboard"
+            self._folder = algorithm.folder.path / "tensorboard"
         else:
             raise graftrl.GraftError("This run has no folder to log in. Give `make` out=DIR, or TensorBoard a folder.")
-        new = not any(folder.glob("events.out.tfevents.*"))
-        # What was logged after the checkpoint that this run resumes from is of work that will be done again.
-        self._writer = SummaryWriter(str(folder), purge_step=algorithm.steps + 1, flush_secs=10)
-        if new:
-            settings = graftrl.config_file.dumps(algorithm.settings.dump())
-            self._writer.add_text("settings", f"```\n{settings}```")
-            for metrics in algorithm.history:
-                self.graftrl_iteration(algorithm, metrics)
+        self._first_step = algorithm.steps + 1
+        self._writer: Any = None  # Opened later, so that a run which fails at once leaves its folder free.
 
     def graftrl_iteration(self, algorithm: graftrl.Algorithm, metrics: dict[str, Any]) -> None:
-        for name, value in metrics.items():
-            if name != "steps" and isinstance(value, numbers.Real):
-                self._writer.add_scalar(name, value, metrics["steps"])
+        lines = [metrics]
+        if self._writer is None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            if not any(self._folder.glob("events.out.tfevents.*")):
+                lines = algorithm.history
+            # What was logged after the checkpoint that this run resumes from is of work that is being done again.
+            self._writer = SummaryWriter(str(self._folder), purge_step=self._first_step, flush_secs=10)
+            settings = graftrl.config_file.dumps(algorithm.settings.dump())
+            self._writer.add_text("settings", f"```\n{settings}```", self._first_step)
+        for line in lines:
+            for name, value in line.items():
+                if name != "steps" and isinstance(value, numbers.Real):
+                    self._writer.add_scalar(name, value, line["steps"])
 
     def graftrl_end(self, algorithm: graftrl.Algorithm) -> None:
-        self._writer.close()
+        if self._writer is not None:
+            self._writer.close()

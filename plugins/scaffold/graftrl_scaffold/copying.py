@@ -18,7 +18,7 @@ class Sources(NamedTuple):
 
 
 def copy_of(name: str, package: str) -> Sources:
-    """The files that define an algorithm and its own parts, and the private modules that those import.
+    """The files that define an algorithm and its own module and learner, and the private modules that those import.
 
     What the original package makes public, the copy goes on importing from it.
     """
@@ -31,7 +31,8 @@ def copy_of(name: str, package: str) -> Sources:
     own = {
         kind: part
         for kind, part in classes.items()
-        if (kind == "algorithm" or part in named) and part.__module__.startswith(f"{origin}.")
+        if (kind == "algorithm" or (kind in ("module", "learner") and part in named))
+        and part.__module__.startswith(f"{origin}.")
     }
     public = set(getattr(importlib.import_module(origin), "__all__", ()))
     modules = list(dict.fromkeys(part.__module__ for part in own.values()))

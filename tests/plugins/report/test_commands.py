@@ -110,3 +110,8 @@ def test_an_env_that_cannot_be_drawn(tmp_path):
     with pytest.raises(GraftError, match="render_mode"):
         film(tmp_path / "run", tmp_path / "a.mp4", env=Counting)
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def test_a_run_that_fails_at_once_leaves_no_logs_in_the_way(command):
+    assert command(f"{TRAIN} --out run --tensorboard info_columns=absent")[0] == 2
+    assert command(f"{TRAIN} --out run --tensorboard")[0] == 0
