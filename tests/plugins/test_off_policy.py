@@ -1,7 +1,6 @@
 """DQN, SAC and TD3, the pieces that they explore with, and the examples that are built on those."""
 
 import math
-import runpy
 from pathlib import Path
 
 import gymnasium
@@ -268,7 +267,7 @@ def test_sac_and_td3_learn_a_delayed_reward(algorithm, chosen):
 
 
 def example(name):
-    return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+    return graftrl.references.resolve(f"{EXAMPLES / name.lower()}.py:{name}")
 
 
 def first_row(algorithm, env, **chosen):
@@ -281,7 +280,7 @@ def first_row(algorithm, env, **chosen):
 
 @pytest.mark.parametrize(("truncate", "target"), [(True, 3.5), (False, 1.5)])
 def test_n_step_replay_gives_c51_the_right_target(truncate, target):
-    run, batch = first_row(example("c51")["C51"], lambda: Counting(2, truncate), atoms=11, highest=10)
+    run, batch = first_row(example("C51"), lambda: Counting(2, truncate), atoms=11, highest=10)
     last = run.learner.target.network.net[-1]
     last.weight.zero_()
     last.bias.zero_()[[8, 19]] = 100  # Both actions surely return 8.
@@ -292,7 +291,7 @@ def test_n_step_replay_gives_c51_the_right_target(truncate, target):
 
 @pytest.mark.parametrize(("truncate", "target"), [(True, 3.5), (False, 1.5)])
 def test_n_step_replay_gives_crossq_the_right_target(truncate, target):
-    run, batch = first_row(example("crossq")["CrossQ"], lambda: Counting(2, truncate, LEVER))
+    run, batch = first_row(example("CrossQ"), lambda: Counting(2, truncate, LEVER))
     with torch.no_grad():
         run.learner.log_temperature.fill_(-100)
         for critic in run.module.critics:
@@ -303,8 +302,8 @@ def test_n_step_replay_gives_crossq_the_right_target(truncate, target):
 
 def test_c51_learns_compiled():
     chosen = {"num_envs": 4, "train_every": 4, "lr": "3e-3..0", "sampler": "prioritized", "accelerate": "on"}
-    assert score(example("c51")["C51"], "CartPole-v1", 16_000, **chosen) > 100  # Random actions score 22.
+    assert score(example("C51"), "CartPole-v1", 16_000, **chosen) > 100  # Random actions score 22.
 
 
 def test_crossq_learns_compiled():
-    assert score(example("crossq")["CrossQ"], Steer, 12_000, lr=3e-3, width=32, accelerate="on") > -1.5
+    assert score(example("CrossQ"), Steer, 12_000, lr=3e-3, width=32, accelerate="on") > -1.5

@@ -156,9 +156,15 @@ class Ledger:
 
 def _different(count: int, limit: int, rng: np.random.Generator) -> Slots:
     """`count` different numbers below `limit`, every choice and order being equally likely."""
-    if count * count < limit:  # Independent draws will most likely differ, and cost a third as much.
+    if count * count < 2 * limit:  # Independent draws may well differ, and cost a third as much.
         numbers = (rng.random(count) * limit).astype(np.int64)
-        in_order = np.sort(numbers)
-        if not np.count_nonzero(in_order[1:] == in_order[:-1]):
+        if not _repeats(numbers):
             return numbers
     return rng.choice(limit, count, replace=False)
+
+
+def _repeats(numbers: Slots) -> bool:
+    if len(numbers) <= 64:  # For so few, a set is quicker than a sort.
+        return len(set(numbers.tolist())) < len(numbers)
+    in_order = np.sort(numbers)
+    return bool(np.count_nonzero(in_order[1:] == in_order[:-1]))

@@ -16,6 +16,7 @@ from graftrl_replay.eviction import Eviction
 from graftrl_replay.ledger import Ledger, Slots
 from graftrl_replay.samplers import SAMPLERS, Sampler
 from graftrl_replay.sum_tree import Floats
+from graftrl_replay.table import as_array
 
 T = TypeVar("T")
 
@@ -156,7 +157,7 @@ class Replay(graftrl.Buffer[T]):
         """Set the priority of each item of a draw. One that has been evicted since is passed over."""
         if not self.sampler.uses_priorities:
             raise GraftError("Priorities would have no effect: they need sampler=prioritized.")
-        values = as_floats(priorities)
+        values = as_array(priorities).astype(np.float32, copy=False)
         if values.shape != draw.slots.shape:
             raise GraftError(
                 f"The priorities have shape {list(values.shape)}, but the draw has {len(draw.slots)} items."
@@ -195,7 +196,7 @@ class Replay(graftrl.Buffer[T]):
             raise GraftError("`feedback` takes the batch that `batches` gave last. For any other, use `prioritize`.")
         if update.priority is None:
             raise GraftError("Prioritised replay needs a priority for each row: return Loss(..., priority=error).")
-        priorities = self.item_priorities(batch, np.abs(as_floats(update.priority)))
+        priorities = self.item_priorities(batch, np.abs(as_array(update.priority)))
         if np.isfinite(priorities).all():  # Otherwise the learner has skipped this update, and says so.
             self.prioritize(self._learning_from[1], priorities)
 
@@ -280,9 +281,3 @@ class Replay(graftrl.Buffer[T]):
             self.eviction.load_state_dict(state["eviction"])
             self.load_contents(state["contents"])
             self._rounds = self._rounds_before = self.ledger.added // self.config.train_every
-
-
-def as_floats(values: Any) -> Floats:
-    if isinstance(values, torch.Tensor):
-        values = (values.float() if values.dtype is torch.bfloat16 else values).numpy(force=True)
-    return np.asarray(values, np.float32)

@@ -7,6 +7,7 @@ import numpy as np
 
 from graftrl import Batch, tree
 from graftrl_replay.ledger import Ledger, Slots
+from graftrl_replay.table import as_array
 
 _ARRAYS = ("following", "following_serial", "ends_episode")
 
@@ -24,13 +25,13 @@ class Streams:
     def link(self, slots: Slots, streams: Slots, rows: Batch) -> None:
         """Hear of new rows, in order of time, and of the stream that each belongs to."""
         serial = self._ledger.serial
-        self._ends_episode[slots] = (rows["terminated"] | rows["truncated"]).numpy(force=True)
+        self._ends_episode[slots] = as_array(rows["terminated"]) | as_array(rows["truncated"])
         order = streams.argsort(kind="stable")
         chain, streams = slots[order], streams[order]
         self._following[chain[:-1]], self._following_serial[chain[:-1]] = chain[1:], serial[chain[1:]]
         lasts = [*np.flatnonzero(streams[1:] != streams[:-1]).tolist(), len(chain) - 1]
         self._following_serial[chain[lasts]] = 0
-        obs, next_obs = ([leaf.numpy(force=True) for leaf in tree.leaves(rows[name])] for name in ("obs", "next_obs"))
+        obs, next_obs = ([as_array(leaf) for leaf in tree.leaves(rows[name])] for name in ("obs", "next_obs"))
         for first, last in zip([0, *(last + 1 for last in lasts)], lasts, strict=False):
             stream, slot = int(streams[first]), chain[first]
             before, its_serial, expected = self._last.get(stream, (0, -1, 0))

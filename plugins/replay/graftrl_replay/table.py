@@ -78,7 +78,7 @@ class Table:
             if not self._by_numpy:
                 value = values[i] = as_tensor(path, value).detach().to(self.device)
             elif type(value) is not np.ndarray:
-                value = values[i] = value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
+                value = values[i] = as_array(value)
             if value.shape != leading + shape:
                 raise GraftError(f"{name_of(path)} has shape {list(value.shape)}, not {[*leading, *shape]}.")
             if value.dtype != dtype:
@@ -118,6 +118,15 @@ ROWS_AT_ONCE = 4096
 
 def name_of(path: tuple[Any, ...]) -> str:
     return repr(".".join(map(str, path))) if path else "the item"
+
+
+def as_array(value: Any) -> np.ndarray:
+    if not isinstance(value, Tensor):
+        return np.asarray(value)
+    try:
+        return value.numpy()
+    except (RuntimeError, TypeError):  # It has a gradient, or lies on a GPU. Forcing each costs twice as much.
+        return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
 
 
 def as_tensor(path: tuple[Any, ...], value: Any) -> Tensor:

@@ -12,7 +12,7 @@ from graftrl_replay.ledger import Slots
 from graftrl_replay.replay import Draw
 from graftrl_replay.streams import Streams
 from graftrl_replay.sum_tree import Floats
-from graftrl_replay.table import Layout
+from graftrl_replay.table import Layout, as_array
 from graftrl_replay.tensors import TensorReplay
 from graftrl_replay.windows import Windows
 
@@ -48,7 +48,7 @@ class TransitionReplay(TensorReplay):
         if self.table is None:
             self._begin(item)
         assert self.table is not None
-        valid = item["valid"].numpy(force=True)
+        valid = as_array(item["valid"])
         count, capacity = np.count_nonzero(valid), self.config.capacity
         if count == valid.size <= capacity and self._streams is self._frames is None:
             values = self.table.checked(item, valid.shape)
@@ -142,7 +142,7 @@ class TransitionReplay(TensorReplay):
     def item_priorities(self, batch: Any, priorities: Floats) -> Floats:
         if self._length is None or priorities.shape != batch.scale.shape:
             return priorities
-        real = batch.scale.numpy(force=True) > 0
+        real = as_array(batch.scale) > 0
         highest, mean = priorities.max(0, where=real, initial=0), priorities.mean(0, where=real)
         return np.asarray(SHARE_OF_HIGHEST * highest + (1 - SHARE_OF_HIGHEST) * mean)
 
