@@ -11,7 +11,12 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/concepts.md", "docs/running.md", "docs/environments.md", "docs/plugins.md"]
+    "page",
+    ["README.md"]
+    + [
+        f"docs/{name}.md"
+        for name in ("concepts", "running", "environments", "plugins", "testing", "reports", "migrating")
+    ],
 )
 def test_the_python_on_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

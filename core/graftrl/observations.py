@@ -32,6 +32,10 @@ class Feature(nn.Module):
     def encode(self, obs: Any) -> Tensor:
         raise NotImplementedError
 
+    def pixels(self, obs: Any) -> Tensor:
+        """An image's bytes, as `[..., C, H, W]`."""
+        raise NotImplementedError
+
     def flat(self, obs: Any) -> Tensor:
         encoded = self.encode(obs)
         return encoded if len(self.shape) == 1 else encoded.flatten(-len(self.shape))
@@ -66,12 +70,13 @@ class _Image(Feature):
         height, width = given[-3:-1] if self.channels_last else given[-2:]
         self.shape = (math.prod(given) // (height * width), height, width)
 
-    def encode(self, obs: Any) -> Tensor:
+    def pixels(self, obs: Any) -> Tensor:
         pixels: Tensor = tree.get(obs, self.path)
         leading = pixels.shape[: -self.rank]
-        if self.channels_last:
-            pixels = pixels.movedim(-1, -3)
-        return pixels.reshape(leading + self.shape) / 255
+        return (pixels.movedim(-1, -3) if self.channels_last else pixels).reshape(leading + self.shape)
+
+    def encode(self, obs: Any) -> Tensor:
+        return self.pixels(obs).contiguous() / 255
 
 
 class _OneHot(Feature):

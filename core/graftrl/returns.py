@@ -10,8 +10,8 @@ from graftrl import tree
 from graftrl.batch import Batch, successor, to_rows
 from graftrl.errors import GraftError
 
-ROWS_AT_ONCE = 2048
-"""`values` evaluates a rollout in pieces of this many rows, to bound the memory that images need."""
+ROWS_AT_ONCE, NUMBERS_AT_ONCE = 2048, 2_000_000
+"""`values` evaluates a rollout in pieces no larger than these, which keeps images within the processor's cache."""
 
 
 def discounted(rollout: Batch, gamma: float, next_value: Tensor | None = None) -> Tensor:
@@ -58,8 +58,10 @@ def values(critic: Callable[[Batch], Any], rollout: Batch) -> tuple[Tensor, Tens
 
 def _in_pieces(critic: Callable[[Batch], Any], rows: Batch) -> Tensor:
     pieces = []
-    for start in range(0, len(rows["valid"]), ROWS_AT_ONCE):
-        piece = tree.map(lambda column, start=start: column[start : start + ROWS_AT_ONCE], rows)
+    row_size = sum(leaf[0].numel() for leaf in tree.leaves(rows["obs"]))
+    size = min(ROWS_AT_ONCE, 1 + NUMBERS_AT_ONCE // max(row_size, 1))
+    for start in range(0, len(rows["valid"]), size):
+        piece = tree.map(lambda column, start=start: column[start : start + size], rows)
         outputs = critic(piece)
         if isinstance(outputs, Mapping) and "value" not in outputs:
             raise GraftError(f'This algorithm needs a "value" from the module, which gives only {list(outputs)}.')

@@ -37,7 +37,7 @@ def orthogonal(layers: Layers, gain: float = math.sqrt(2)) -> Layers:
 
 
 class NatureCNN(nn.Module):
-    """The network of Mnih et al. (2015), from `[B, C, H, W]` images to 512 features."""
+    """The network of Mnih et al. (2015), from `[B, C, H, W]` images (bytes, or floats up to 1) to 512 features."""
 
     size = 512
 
@@ -54,7 +54,10 @@ class NatureCNN(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         # Convolutions are fastest with the channels last in memory, so they stay there until the end.
-        maps = self.convolutions(images.contiguous(memory_format=torch.channels_last))
+        images = images.contiguous(memory_format=torch.channels_last)
+        if not images.is_floating_point():  # Converted last and in place, since each copy as floats is costly.
+            images = images.float().mul_(1 / 255)
+        maps = self.convolutions(images)
         return torch.relu(self.linear(maps.permute(0, 2, 3, 1).flatten(1)))
 
 
@@ -71,6 +74,6 @@ class FeatureEncoder(nn.Module):
     def forward(self, obs: Any) -> Tensor:
         parts = [other.flat(obs) for other in self._others]
         for i, image in enumerate(self._images):
-            pixels = image.encode(obs)
+            pixels = image.pixels(obs)
             parts.append(self.cnns[i](pixels.flatten(0, -4)).unflatten(0, pixels.shape[:-3]))
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
