@@ -42,15 +42,16 @@ class PlainFeatures(Features):
         return torch.optim.SGD(parameters, lr=self.config.lr)
 
 
-def shared(learner, encoder, **settings):
-    return run(pair, learner=learner, shared_encoder=True, encoder=encoder, lr=0.1, **settings)
+def shared(learner, **settings):
+    algo = run(pair, learner=learner, shared_encoder=True, encoder=unit_encoder, lr=0.1, **settings)
+    return algo, algo.module["a"].trunk.encoder[-1]
 
 
 def test_the_encoders_gradient_is_the_sum_worked_by_hand():
     # Logits are (0, h·f) with f = w·obs, so d(−G·log π(a))/dw = −G·(a − σ(h·f))·h·obs. At w = 0, σ is 1/2.
     # a, with h = 2: (−4·(1 − ½)·2·1 − 1·(0 − ½)·2·3) / 2 = −0.5.   b, with h = −1: −2·(1 − ½)·(−1)·5 = 5.
-    encoder = unit_encoder()
-    algo = reference(pair, encoder=encoder, hidden=())
+    algo = reference(pair, encoder=unit_encoder, hidden=())
+    encoder = algo.module.encoder
     with torch.no_grad():
         encoder.weight.zero_()
         for name, slope in (("a", 2.0), ("b", -1.0)):
@@ -67,8 +68,8 @@ def test_the_encoders_gradient_is_the_sum_worked_by_hand():
 
 
 def test_the_reference_encoder_runs_once_a_step_when_acting():
-    encoder = unit_encoder()
-    algo = reference(pair, encoder=encoder)
+    algo = reference(pair, encoder=unit_encoder)
+    encoder = algo.module.encoder
     algo.collector.collect(algo.module)
     passes = []
     encoder.register_forward_hook(lambda layer, inputs, output: passes.append(len(output)))
@@ -86,15 +87,14 @@ def test_a_head_without_rows_is_not_stepped():
 
 
 def test_under_ordinary_learners_adam_steps_the_encoder_once():
-    encoder = unit_encoder()
-    shared(Features, encoder).learner.update({"a": rows([1.0]), "b": rows([1.0])})
+    algo, encoder = shared(Features)
+    algo.learner.update({"a": rows([1.0]), "b": rows([1.0])})
     assert encoder.weight.item() == pytest.approx(0.9)
 
 
 @pytest.mark.parametrize("accelerate", ["off", "on"])
 def test_under_ordinary_learners_the_step_is_with_the_sum(accelerate):
-    encoder = unit_encoder()
-    algo = shared(PlainFeatures, encoder, accelerate=accelerate)
+    algo, encoder = shared(PlainFeatures, accelerate=accelerate)
     for _ in range(3):
         algo.learner.update({"a": rows([1.0, 3.0]), "b": rows([5.0, 9.0], weight=[1.0, 0.0])})
     assert encoder.weight.item() == pytest.approx(1 - 3 * 0.1 * (2 + 5))
@@ -105,8 +105,7 @@ def test_under_ordinary_learners_the_step_is_with_the_sum(accelerate):
 
 
 def test_momentum_does_not_move_what_has_no_rows():
-    encoder = unit_encoder()
-    algo = shared(Features, encoder)
+    algo, encoder = shared(Features)
     algo.learner.update({"a": rows([1.0]), "b": rows([1.0])})
     algo.learner.update({"a": rows([1.0], weight=[0.0])})
     assert encoder.weight.item() == pytest.approx(0.9)
