@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import pty
@@ -146,7 +147,9 @@ def test_a_terminal_gets_a_bar(tmp_path):
 
 def start(*arguments):
     command = [sys.executable, "-m", "graftrl", *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    # A shell starts background jobs with SIGINT ignored, and children inherit that.
+    listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, preexec_fn=listen)
 
 
 def wait_for_lines(process, run, count):

@@ -150,4 +150,4 @@ def saving(settings: Settings) -> None:
     )
 
 
-CHECKS = shapes, rows, weights, truncation, seeding, saving
+CHECKS: tuple[Any, ...] = shapes, rows, weights, truncation, seeding, saving

@@ -152,4 +152,4 @@ def _ending(rollout: Batch, end: str | None, at: int = 0) -> Batch:
     return rollout | flags | {"discount": context(0).gamma * ~flags["terminated"]}
 
 
-CHECKS = shapes, inputs, weights, truncation
+CHECKS: tuple[Any, ...] = shapes, inputs, weights, truncation

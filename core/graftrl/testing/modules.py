@@ -96,4 +96,4 @@ def _outputs(module: RLModule, batch: Batch) -> dict[str, Any]:
         return found | {"log_prob": outputs["dist"].log_prob(batch["action"])}
 
 
-CHECKS = masks, shapes, inputs, rows, seeding, saving
+CHECKS: tuple[Any, ...] = masks, shapes, inputs, rows, seeding, saving

@@ -133,7 +133,7 @@ def _score(run: Run, probe: Probe, authors: Collection[str]) -> float:
     }
     with run.make(**quick) as algorithm:
         if "steps" not in given:
-            algorithm.callbacks.append(lambda *_: algorithm.learner.updates >= UPDATES and algorithm.stop())
+            algorithm.callbacks.append(lambda *_: algorithm.stop() if algorithm.learner.updates >= UPDATES else None)
         policy = Policy(algorithm.train().module)
     shares = []
     for state, right in probe.right.items():
@@ -145,7 +145,7 @@ def _score(run: Run, probe: Probe, authors: Collection[str]) -> float:
 
 
 def _shown(state: int) -> np.ndarray:
-    return (np.arange(STATES) == state).astype(np.float32)
+    return np.asarray(np.arange(STATES) == state, np.float32)
 
 
 def _chance_of_one(actions: Any) -> float:

@@ -83,7 +83,7 @@ def _state(algorithm: Algorithm) -> dict[str, Any]:
 
 def _unnamed(algorithm: Algorithm) -> dict[str, Any]:
     """The code that a checkpoint cannot name, such as a class defined in a test, to give again."""
-    given = {}
+    given: dict[str, Any] = {}
     for kind, part in algorithm.settings.classes.items():
         prefix = "" if kind == "algorithm" else f"{kind}."
         values = {kind: part} | {prefix + name: value for name, value in algorithm.settings.configs[kind]}

@@ -101,11 +101,11 @@ class Run:
     @classmethod
     def small(cls, given: Mapping[str, Any], authors: Iterable[str]) -> "Run":
         """`authors` are the names in `given` that the author wrote."""
-        given = {"seed": 0, "device": "cpu", "accelerate": "off", "quiet": True} | dict(given)
-        with api.make(**given) as full:
-            given = smaller(full.settings, authors) | given
-        with api.make(**given) as algorithm:
-            return cls(given, algorithm.settings)
+        chosen: dict[str, Any] = {"seed": 0, "device": "cpu", "accelerate": "off", "quiet": True, **given}
+        with api.make(**chosen) as full:
+            chosen = smaller(full.settings, authors) | chosen
+        with api.make(**chosen) as algorithm:
+            return cls(chosen, algorithm.settings)
 
     def make(self, **changes: Any) -> Algorithm:
         return api.make(**self.given | changes)

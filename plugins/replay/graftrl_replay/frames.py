@@ -48,7 +48,7 @@ class Frames:
                 first = self._store(obs)
             self._latest[stream] = self._store(next_obs)
             self._of_slot[slot] = first, self._latest[stream]
-        return self._of_slot[slots]
+        return np.asarray(self._of_slot[slots])
 
     def release(self, slots: np.ndarray) -> None:
         for number in self._of_slot[slots].ravel().tolist():

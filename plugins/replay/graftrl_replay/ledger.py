@@ -54,7 +54,7 @@ class Ledger:
             found = queue.take(_different(min(tried, len(queue)), len(queue), rng))
             found = found if len(queue) == self.size else found[found != HOLE]
             if len(found) >= min(count, self.size):
-                return found[:count]
+                return np.asarray(found[:count])
             tried *= 2
 
     def older_than(self, version: int) -> Slots:
@@ -116,7 +116,7 @@ class Ledger:
         length = count
         while len(found := queue[:length][queue[:length] != HOLE]) < min(count, self.size):
             length *= 2
-        return found[:count]
+        return np.asarray(found[:count])
 
     def _close_holes(self) -> None:
         self._lay_out(self.oldest(self.size), 0)

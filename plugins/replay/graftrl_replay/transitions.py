@@ -50,7 +50,7 @@ class TransitionReplay(TensorReplay):
         assert self.table is not None
         valid = as_array(item["valid"])
         count, capacity = np.count_nonzero(valid), self.config.capacity
-        if count == valid.size <= capacity and self._streams is self._frames is None:
+        if count == valid.size <= capacity and self._streams is None and self._frames is None:
             values = self.table.checked(item, valid.shape)
             self.table.write(self.claim(valid.size, version).reshape(valid.shape), values)
             return

@@ -73,7 +73,7 @@ def _runs_in(folders: Iterable[str | Path]) -> list[Path]:
 
 
 def _read(folder: Path, metric: str, x: str, names: set[str]) -> Run:
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, value in graftrl.config_file.read(folder / CONFIG).items():
         settings |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
     points = []

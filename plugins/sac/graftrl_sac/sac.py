@@ -67,8 +67,9 @@ class SACLearner(graftrl.Learner):
         """The soft value of the successors."""
         dist = self.module(after)["dist"]
         action = dist.sample()
-        q: Tensor = self.target(after)["q"](action).amin(0)
-        return q - self.log_temperature.exp() * dist.log_prob(action)
+        q = self.target(after)["q"](action).amin(0)
+        value: Tensor = q - self.log_temperature.exp() * dist.log_prob(action)
+        return value
 
     def loss(self, batch: Batch) -> graftrl.Loss:
         with torch.no_grad():

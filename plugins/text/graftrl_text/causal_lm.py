@@ -106,8 +106,8 @@ class CausalLM(graftrl.RLModule):
         positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
         self.context_length: int = positions or sys.maxsize
         if loading.is_adapted(self.model):
-            self.register_state_dict_post_hook(_drop_frozen)
-            self.register_load_state_dict_pre_hook(_keep_frozen)
+            self.register_state_dict_post_hook(_drop_frozen)  # type: ignore[no-untyped-call]
+            self.register_load_state_dict_pre_hook(_keep_frozen)  # type: ignore[no-untyped-call]
 
     def _tokenizer_source(self) -> Any:
         config = self.config

@@ -127,7 +127,7 @@ class TextCollector(graftrl.Collector):
             return self
 
         def unused(self) -> dict[str, str]:
-            unused = {}
+            unused: dict[str, str] = {}
             if not is_single_step(self.env):
                 unused |= dict.fromkeys(SCORING_SETTINGS, "the env gives the rewards")
                 if self.data is None:
@@ -231,7 +231,8 @@ class TextCollector(graftrl.Collector):
             raise GraftError("No questions are held out. Give some as eval_data=FILE.")
         if episodes < 1:
             raise GraftError(f"An evaluation needs at least one episode, not {episodes}.")
-        problems = self.task.held_out[:episodes] or [None] * episodes
+        problems: list[Any] = [*self.task.held_out[:episodes]]
+        problems = problems or [None] * episodes
         starts = [(problem, self.context.seed(f"evaluation {i}")) for i, problem in enumerate(problems)]
         with self.context.stream("evaluation"):
             played = self._play(module, starts, deterministic)
@@ -251,7 +252,7 @@ class TextCollector(graftrl.Collector):
         if not played:
             return {}
         parts = [episode.parts for episode in played]
-        values = {
+        values: dict[str, list[Any]] = {
             "episode_return": [episode.reward for episode in played if episode.reward is not None],
             "reply_tokens": [sum(episode.sampled) for episode in played],
             "cut_replies": [episode.cut for episode in played],

@@ -14,14 +14,14 @@ def load_model(source: Any, frozen_dtype: torch.dtype, adding_adapter: bool) -> 
     if not isinstance(source, str):
         return copy.deepcopy(source)
     try:
-        if transformers.utils.find_adapter_config_file(source) is None:
+        if transformers.utils.peft_utils.find_adapter_config_file(source) is None:
             return _pretrained(source, frozen_dtype if adding_adapter else torch.float32)
         import peft
 
         config = peft.PeftConfig.from_pretrained(source)
         if not isinstance(config, peft.LoraConfig) or config.megatron_config:  # The latter names a module to import.
             raise ValueError("only plain LoRA adapters are supported")
-        transformers.utils.cached_file(source, peft.utils.SAFETENSORS_WEIGHTS_NAME)
+        transformers.utils.hub.cached_file(source, peft.utils.SAFETENSORS_WEIGHTS_NAME)
         base = _pretrained(str(config.base_model_name_or_path), frozen_dtype)
         return peft.PeftModel.from_pretrained(base, source, config=config, is_trainable=True)
     except (OSError, ValueError) as error:
@@ -43,7 +43,7 @@ def _pretrained(source: str, dtype: torch.dtype) -> Any:
 def has_tokenizer(source: str) -> bool:
     """An adapter may come without one, and then uses its base model's."""
     try:
-        return transformers.utils.cached_file(source, "tokenizer_config.json") is not None
+        return transformers.utils.hub.cached_file(source, "tokenizer_config.json") is not None
     except OSError:
         return False
 

@@ -41,7 +41,8 @@ class Task:
             )
             defaults = type(config).model_fields
             given = {name: value for name, value in scoring.items() if value != defaults[name].default}
-            env = (env or SingleStepEnv)(*[config.data] * (config.data is not None), **given, **config.env_kwargs)
+            kind: Any = env or SingleStepEnv
+            env = kind(*[config.data] * (config.data is not None), **given, **config.env_kwargs)
         elif callable(env):
             env = env(**config.env_kwargs)
         self._single = env if isinstance(env, SingleStepEnv) else None
