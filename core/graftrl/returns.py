@@ -64,7 +64,7 @@ def _in_pieces(critic: Callable[[Batch], Any], rows: Batch) -> Tensor:
         piece = tree.map(lambda column, start=start: column[start : start + size], rows)
         outputs = critic(piece)
         if isinstance(outputs, Mapping) and "value" not in outputs:
-            raise GraftError(f'This algorithm needs a "value" from the module, which gives only {list(outputs)}.')
+            raise GraftError(f"This algorithm needs 'value' from the module, which gives only {list(outputs)}.")
         pieces.append(outputs["value"] if isinstance(outputs, Mapping) else outputs)
         _check_shape(piece["valid"], value=pieces[-1])
     return torch.cat(pieces)
