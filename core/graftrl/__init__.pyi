@@ -20,6 +20,7 @@ from .assembly import Assembly as Assembly
 from .batch import Batch as Batch
 from .batch import Rows as Rows
 from .batch import bucket as bucket
+from .batch import check_columns as check_columns
 from .batch import mean as mean
 from .batch import standardize as standardize
 from .batch import std as std

@@ -199,4 +199,7 @@ def _trusted(trust: bool, given: dict[str, Any], function: str, path: str | Path
 def _texts(value: Any) -> set[str]:
     if isinstance(value, dict | list | tuple):
         return set().union(*map(_texts, value.values() if isinstance(value, dict) else value))
-    return {value, *(item.strip() for item in value.strip("[]()").split(","))} if isinstance(value, str) else set()
+    if not isinstance(value, str):
+        return set()
+    # A reference may follow a prefix, as in `pettingzoo:file.py:name`, or be one of a list.
+    return {value, value.partition(":")[2], *(item.strip() for item in value.strip("[]()").split(","))}

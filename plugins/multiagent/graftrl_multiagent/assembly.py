@@ -143,7 +143,7 @@ def _shared_encoders(spaces: graftrl.Spaces, resolved: Mapping[str, settings.Set
     name, config = next(iter(configs.items()))
     size = sharing[name].extra["shared_size"]
     inlets, encoder = encoders.split_encoder(sharing, size, config.encoder, config.critic_only, nn.Tanh)
-    return {name: nn.Sequential(inlet, encoder) for name, inlet in inlets.items()}
+    return {name: encoders.Stacked(inlet, encoder) for name, inlet in inlets.items()}
 
 
 def _member(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import graftrl
 from graftrl import tree
 from graftrl_multiagent.lineup import OWN, STATE
-from graftrl_nets import NatureCNN
+from graftrl_nets import NatureCNN, hold_if_frozen, make_encoder
 
 
 class Joined(nn.Module):
@@ -51,9 +51,18 @@ def critic_keys(member: graftrl.Spaces, given: Sequence[str]) -> tuple[str, ...]
     return (*given, STATE) if member.extra["central"] else tuple(given)
 
 
+class Stacked(nn.Sequential):
+    """A policy's input layer, then the shared encoder."""
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        hold_if_frozen(self[-1])
+        return self
+
+
 def built(encoder: Any, space: Space[Any]) -> nn.Module:
     """The `encoder` setting as a module."""
-    made = encoder if isinstance(encoder, nn.Module) else encoder(space)
+    made = make_encoder(encoder, space)
     if not isinstance(made, nn.Module):
         raise graftrl.GraftError(f"The encoder must be an nn.Module, not {type(made).__name__}.")
     return made

@@ -50,10 +50,13 @@ class MultiLearner(graftrl.Learner):
         prepared = {name: self._members[name].prepare(own) for name, own in rollout.items()}
         if not all(isinstance(own, dict) for own in prepared.values()):
             raise graftrl.GraftError("Each policy's `prepare` must return the rollout with its new columns.")
+        for name, own in prepared.items():
+            graftrl.check_columns(own, own.keys() - rollout[name].keys())
         return prepared
 
     def update(self, batch: Batch) -> Update:
         """Update each policy that has rows in `batch`. The `priority` returned holds each one's `Update`."""
+        self.module.training = True  # The members enter training, and acting looks only at this flag to undo that.
         updates = {name: self._members[name].update(rows) for name, rows in batch.items()}
         if self._optimizer is not None:
             sums = list(self._sums.values())

@@ -5,13 +5,15 @@
 One optimiser descends that sum, so each head gets its own policy's gradient and the encoder gets them all.
 """
 
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 
 import graftrl
 from graftrl import Batch, tree
 from graftrl_multiagent.encoders import split_encoder
-from graftrl_nets import mlp
+from graftrl_nets import hold_if_frozen, mlp
 
 
 class Head(graftrl.RLModule):
@@ -54,6 +56,11 @@ class SharedEncoderModule(graftrl.MultiRLModule):
             self.members[name] = head = Head(spaces, normalize=self.config.normalize)
             head.attach(inlets[name], self.encoder, self.config.hidden)
             head.device = self.device
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        hold_if_frozen(self.encoder)
+        return self
 
     def share(self, batch: Batch) -> Batch:
         inputs = [self[name].inputs(rows) for name, rows in batch.items()]  # type: ignore[operator]

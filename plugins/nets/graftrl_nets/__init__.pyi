@@ -10,4 +10,6 @@ from .q_actor_critic import box_shape as box_shape
 from .q_actor_critic import split_actor as split_actor
 from .trunk import NetworkConfig as NetworkConfig
 from .trunk import Trunk as Trunk
+from .trunk import hold_if_frozen as hold_if_frozen
+from .trunk import make_encoder as make_encoder
 from .warm_up import WarmUp as WarmUp

@@ -41,7 +41,7 @@ class Trunk(nn.Module):
             self.encoder: nn.Module = FeatureEncoder(module.observations.actor)
             self.size: int = self.encoder.size
         else:
-            self.encoder = _made(config.encoder, module.spaces.observation)
+            self.encoder = make_encoder(config.encoder, module.spaces.observation)
             self.size = _output_size(self.encoder, module)
         self.memory: nn.RNNCellBase | None = None
         if config.memory is not None:
@@ -61,10 +61,8 @@ class Trunk(nn.Module):
         return (features, None) if self.memory is None else self._unroll(self._remember, features, batch)
 
     def train(self, mode: bool = True) -> Self:
-        """A frozen encoder stays in eval mode, so that its BatchNorm statistics are frozen too."""
         super().train(mode)
-        if (weights := list(self.encoder.parameters())) and not any(weight.requires_grad for weight in weights):
-            self.encoder.eval()
+        hold_if_frozen(self.encoder)
         return self
 
     def for_critic(self, features: Tensor, batch: graftrl.Batch) -> Tensor:
@@ -89,7 +87,14 @@ class Trunk(nn.Module):
         return output, torch.cat([output, cell], -1)
 
 
-def _made(encoder: Any, space: Any) -> Any:
+def hold_if_frozen(encoder: nn.Module) -> None:
+    """Put a frozen encoder back in eval mode, so that its BatchNorm statistics are frozen too."""
+    if (weights := list(encoder.parameters())) and not any(weight.requires_grad for weight in weights):
+        encoder.eval()
+
+
+def make_encoder(encoder: Any, space: Any) -> Any:
+    """What the `encoder` setting stands for: itself, or what it makes for the observation `space`."""
     if isinstance(encoder, nn.Module):
         return encoder
     return encoder(space) if inspect.signature(encoder).parameters else encoder()

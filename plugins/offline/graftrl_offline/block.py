@@ -146,7 +146,7 @@ def column_of(values: Sequence[Any]) -> pa.Array:
     plain = [value.tolist() if isinstance(value, np.generic | np.ndarray) else value for value in values]
     plain = [None if isinstance(value, float) and value != value else value for value in plain]  # pandas' empty cell
     try:
-        if len({type(value) for value in plain} - {type(None)}) <= 1:
+        if len({float if type(value) is int else type(value) for value in plain} - {type(None)}) <= 1:
             return pa.array(plain)
     except (pa.ArrowException, OverflowError):
         pass

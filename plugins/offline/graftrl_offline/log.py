@@ -74,6 +74,7 @@ class Log:
     def __init__(self, columns: ColumnSettings, holdout: Holdout = Holdout()) -> None:
         self.columns, self.holdout = columns, holdout
         self.source = open_source(columns.data, columns.action, columns.decimal)
+        self.decimal: str | None = None
         self.fingerprint = self.opening = ""
         """Once `decisions` has been read: checksums of them all, and of the first few."""
         for role, name in columns.roles().items():
@@ -141,7 +142,7 @@ class Log:
         """Every row, checked and encoded. With `any_action`, one that the encoding lacks is -1 and no error."""
         columns, sums = self.columns, collections.defaultdict[str, int](int)
         for piece in self.pieces(encoding.columns(columns.mask), len(encoding.actions) // 8 if columns.mask else 0):
-            block = piece.block
+            block, self.decimal = piece.block, piece.block.decimal
             action = block.places(columns.action, encoding.action_places, -1)
             block.require((action >= 0) | any_action, columns.action, "the action must be one of the policy's")
             rows = {"action": action, "weight": np.ones(len(block), np.float32)} | self._numbers(block)
@@ -154,6 +155,8 @@ class Log:
                 rows[MASK] = encoding.allowed(block, columns.mask)
                 allowed = rows[MASK][np.arange(len(block)), action] | (action < 0)
                 block.require(allowed, columns.action, f"the action must be one that {columns.mask!r} allows")
+            for column in tree.leaves({name: rows[name] for name in ("obs", MASK) if name in rows}):
+                sums["seen"] = zlib.crc32(column.tobytes(), sums["seen"])
             yield piece, rows | {"terminated": np.roll(piece.first, -1), "truncated": np.zeros(len(block), bool)}
         self.fingerprint = "-".join([encoding.digest, *(f"{total:x}" for total in sums.values())])
 

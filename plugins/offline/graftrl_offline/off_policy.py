@@ -62,6 +62,7 @@ def ope(
         policy = graftrl.load_policy(policy, checkpoint, trust=trust, **own)
     module = policy.module
     encoding = encoding_of(module.spaces)
+    settings.setdefault("gamma", module.spaces.extra.get("gamma", 0.99))
     for name in ("features", "categories", "action_features", "actions"):
         if name in settings:
             raise GraftError(f"The setting {name!r} would have no effect: the run supplies its own.")
@@ -127,8 +128,11 @@ def evaluate_on(
 
 
 def _doubts_of_overlap(log: Log, trained: dict[str, Any], held_out: bool) -> list[str]:
-    if log.opening != trained["opening"] and not held_out:
+    splits = {split for opening, split in trained.get("splits", []) if opening == log.opening}
+    if not splits and log.opening != trained["opening"] and not held_out:
         return []
+    if held_out and len(splits) > 1:
+        return ["init_from's run was trained on this log with another holdout, so it may have seen these rows"]
     if not held_out:
         return ["the policy was trained on this log, which flatters it; `graftrl eval` uses only the held-out rows"]
     if log.fingerprint != trained["fingerprint"].partition("-")[2]:

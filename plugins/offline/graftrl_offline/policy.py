@@ -88,7 +88,10 @@ class TablePolicy:
     def _chances(self, rows: Any, mask: Any, deterministic: bool = False) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         column = self._mask if mask is None else None
         for block in _blocks(
-            [dict(rows)] if self._is_one(rows) else rows, self.encoding.columns(column), len(self.actions)
+            [dict(rows)] if self._is_one(rows) else rows,
+            self.encoding.columns(column),
+            len(self.actions),
+            self.module.spaces.extra.get("decimal"),
         ):
             if column is not None:
                 allowed = self.encoding.allowed(block, column)
@@ -122,7 +125,7 @@ class TablePolicy:
         return flags
 
 
-def _blocks(rows: Any, names: list[str], actions: int) -> Iterator[Block]:
+def _blocks(rows: Any, names: list[str], actions: int, decimal: str | None) -> Iterator[Block]:
     if not isinstance(rows, list | tuple):
         try:
             source = open_source(table_of(rows), names[0] if names else "")
@@ -133,7 +136,7 @@ def _blocks(rows: Any, names: list[str], actions: int) -> Iterator[Block]:
         raise GraftError("A row must be a dict from the names of columns to their raw values.")
     elif rows:
         columns = {name: column_of([_cell(row, name, i) for i, row in enumerate(rows, 1)]) for name in names}
-        yield Block("The policy's input", columns, np.arange(len(rows)) + 1)
+        yield Block("The policy's input", columns, np.arange(len(rows)) + 1, decimal)
 
 
 def _cell(row: Mapping[str, Any], name: str, number: int) -> Any:

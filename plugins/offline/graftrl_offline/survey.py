@@ -108,7 +108,12 @@ def _family(log: Log, pattern: str) -> list[str]:
 def _named(log: Log, patterns: Sequence[str], elsewhere: Sequence[str]) -> list[str]:
     """A * passes over the columns that have another use. What was not known before acting is never a feature."""
     roles = {fold(name): role for role, name in reversed(log.columns.roles().items())}
-    taken = {*roles, *map(fold, [*elsewhere, *filter(None, [log.holdout.time, log.columns.mask])])}
+    taken = {
+        "reward",
+        "propensity",
+        *roles,
+        *map(fold, [*elsewhere, *filter(None, [log.holdout.time, log.columns.mask])]),
+    }
     names = []
     for pattern in patterns:
         if (role := roles.get(fold(pattern))) in ("action", "reward", "propensity", "weight"):

@@ -95,11 +95,16 @@ class TableCollector(LogCollector):
     @property
     def spaces(self) -> graftrl.Spaces:
         config, encoding = self.config, self.encoding
+        parent = config.encoding_from and graftrl.open_checkpoint(config.encoding_from.expanduser())["spaces"]
+        earlier = graftrl.Spaces.parse(parent).extra.get("splits", []) if parent else []
         extra = {
             "encoding": encoding.dump(),
             "columns": config.roles() | {"mask": config.mask},
             "fingerprint": self.fingerprint(),
             "opening": self._log.opening,
+            "splits": [*earlier, [self._log.opening, repr((self._log.holdout, config.group, config.episode))]],
+            "decimal": self._log.decimal,
+            "gamma": self.context.gamma,
         }
         return graftrl.Spaces(encoding.space, Discrete(len(encoding.actions)), config.mask is not None, POLICY, extra)
 

@@ -72,7 +72,7 @@ class Pipeline(graftrl.Algorithm):
         self._shelf.keep_only([name for stage in (plan, *later) for name in stage.storages])
         # The first stage has the seeds of a plain algorithm.
         context = self.context.spawn(f"stage {plan.name}") if index else self.context
-        budget = plan.table.steps or self.config.steps - start
+        budget = plan.table.steps or max(self.config.steps - start - sum(s.table.steps or 0 for s in later), 1)
         self._index, self.stage = index, Stage(plan, self._shelf, context, start, budget)
         first = next(iter(self.stage.components.values()))
         self.learner, self.buffer = first.learner, first.buffer

@@ -143,7 +143,8 @@ def _try_stage(run: graftrl.Algorithm, stage: Stage) -> None:
         if not waiting:
             break
     known = stage.with_short_names(stage.metrics() | run.module.scheduled())
-    known = dict.fromkeys(["steps", "seconds", "eval_return", *known.keys() - {"stage"}])
+    never = {"stage"} if stage.collector is not None else {"stage", "episode_return"}
+    known = dict.fromkeys(["steps", "seconds", "eval_return", *known.keys() - never])
     unheard = tuple(f"{prefix}{name}/" for name in waiting for prefix in ("", f"{stage.name}/"))
     for name in conditions.metrics_read(stage.plan.table.until):
         if name not in known and not name.startswith(unheard):

@@ -150,7 +150,9 @@ class Stage:
     def metrics(self) -> dict[str, Any]:
         metrics = {"stage": self.name, "stage_steps": self.steps, "episode_return": None}
         for prefix, part in self._parts():
-            metrics |= {prefix + name: value for name, value in (part.metrics() | part.scheduled()).items()}
+            found = part.metrics()
+            found = found | {f"{k}_setting" if k in found else k: now for k, now in part.scheduled().items()}
+            metrics |= {prefix + name: value for name, value in found.items()}
         return metrics
 
     def state_dict(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import graftrl
 from graftrl import Batch, GraftError, tree
 
 PASS = "stream_pass"
-"""The column that says how many times the stream has started again."""
+"""The column that tells one pass of a stream from any other pass, of any stream."""
 _END = object()
 
 
@@ -38,6 +38,7 @@ class Stream(graftrl.Buffer[Batch]):
     config: Config
 
     def setup(self) -> None:
+        self._first_pass = self.context.seed("passes") << 30  # So that no two streams' passes are alike.
         self._start(0)
 
     def _start(self, passes: int) -> None:
@@ -67,7 +68,7 @@ class Stream(graftrl.Buffer[Batch]):
                 if not self._position:
                     raise GraftError(f"The stream is empty{' when it starts again' if self._passes else ''}.")
                 self._start(self._passes + 1)
-            batch = self._last | {PASS: torch.full(self._last["weight"].shape, self._passes)}
+            batch = self._last | {PASS: torch.full(self._last["weight"].shape, self._first_pass + self._passes)}
             yield tree.map(lambda column: column.to(self.context.device), batch)
 
     def metrics(self) -> dict[str, float]:

@@ -130,4 +130,7 @@ class DAggerLearner(graftrl.Learner):
     def loss(self, batch: Batch) -> graftrl.Loss:
         log_likelihood = self.module(batch)["dist"].log_prob(batch[EXPERT_ACTION])
         # Forced rows have a weight of 0, and their labels are as good as any.
-        return graftrl.Loss({"": graftrl.Term(-log_likelihood, batch["valid"].float())})
+        if FORCED not in batch:
+            return graftrl.Loss(-log_likelihood)
+        weight = torch.where(batch[FORCED] & batch["valid"], 1.0, batch["weight"])
+        return graftrl.Loss({"": graftrl.Term(-log_likelihood, weight)})

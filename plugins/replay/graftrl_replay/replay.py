@@ -263,6 +263,7 @@ class Replay(graftrl.Buffer[T]):
             return super().state_dict()
         return super().state_dict() | {
             "capacity": self.config.capacity,
+            "last_rounds": self._rounds - self._rounds_before,
             "ledger": self.ledger.state_dict(),
             "sampler": self.sampler.state_dict(),
             "eviction": self.eviction.state_dict(),
@@ -280,4 +281,5 @@ class Replay(graftrl.Buffer[T]):
             self.sampler.load_state_dict(state["sampler"])
             self.eviction.load_state_dict(state["eviction"])
             self.load_contents(state["contents"])
-            self._rounds = self._rounds_before = self.ledger.added // self.config.train_every
+            self._rounds = self.ledger.added // self.config.train_every
+            self._rounds_before = self._rounds - state["last_rounds"]
