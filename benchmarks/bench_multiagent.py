@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import Contender, Workload, graftrl_rate, steady_rate
+from harness import Contender, Workload, graftrl_rate, rllib_rate
 
 WARM_UP, TIMED = 2_000, 12_000
 SETTINGS = Path(__file__).parent / "settings"
@@ -20,8 +20,6 @@ def ours(threads):
 
 def rllib(runners):
     import gymnasium
-    import ray
-    import torch
     from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
     from ray.rllib.core.rl_module.rl_module import RLModuleSpec
     from ray.rllib.examples.algorithms.classes.vpg import VPGConfig
@@ -29,32 +27,21 @@ def rllib(runners):
     from ray.rllib.examples.learners.classes.vpg_torch_learner_shared_optimizer import VPGTorchLearnerSharedOptimizer
     from ray.rllib.examples.rl_modules.classes import vpg_using_shared_encoder_rlm as shared
 
-    torch.set_num_threads(1)
-    ray.init(include_dashboard=False, _node_ip_address="127.0.0.1")
     pole, sizes = gymnasium.make("CartPole-v1"), {"embedding_dim": 64, "hidden_dim": 64}
     specs = {name: RLModuleSpec(shared.VPGPolicyAfterSharedEncoder, model_config=sizes) for name in ("p0", "p1")}
     specs[shared.SHARED_ENCODER_ID] = RLModuleSpec(
         shared.SharedEncoder, pole.observation_space, pole.action_space, model_config=sizes
     )
     module = MultiRLModuleSpec(multi_rl_module_class=shared.VPGMultiRLModuleWithSharedEncoder, rl_module_specs=specs)
-    algorithm = (
+    config = (
         VPGConfig()
         .environment(MultiAgentCartPole, env_config={"num_agents": 2})
         .learners(learner_class=VPGTorchLearnerSharedOptimizer)
         .training(num_episodes_per_train_batch=10, lr=1e-2)
         .multi_agent(policies={"p0", "p1"}, policy_mapping_fn=lambda agent, episode, **_: f"p{agent}")
         .rl_module(rl_module_spec=module)
-        .env_runners(num_env_runners=runners)
-        .debugging(seed=0)
-        .build_algo()
     )
-
-    def train_until(steps):
-        while (taken := algorithm.train()["env_runners"]["num_env_steps_sampled_lifetime"]) < steps:
-            pass
-        return taken
-
-    return steady_rate(train_until, WARM_UP, TIMED)
+    return rllib_rate(config, runners, WARM_UP, TIMED)
 
 
 WORKLOADS = {

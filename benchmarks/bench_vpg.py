@@ -1,6 +1,6 @@
 """VPG beside RLlib's own example. Episodes lengthen as it learns, so both are timed over the same steps."""
 
-from harness import Contender, Workload, graftrl_rate, steady_rate
+from harness import Contender, Workload, graftrl_rate, rllib_rate
 
 WARM_UP, TIMED = 2_000, 15_000
 
@@ -10,21 +10,10 @@ def ours(threads):
 
 
 def rllib(runners):
-    import ray
-    import torch
     from ray.rllib.examples.algorithms.classes.vpg import VPGConfig
 
-    torch.set_num_threads(1)
-    ray.init(include_dashboard=False, _node_ip_address="127.0.0.1")
     config = VPGConfig().environment("CartPole-v1").training(num_episodes_per_train_batch=10, lr=5e-4)
-    algorithm = config.env_runners(num_env_runners=runners).debugging(seed=0).build_algo()
-
-    def train_until(steps):
-        while (taken := algorithm.train()["env_runners"]["num_env_steps_sampled_lifetime"]) < steps:
-            pass
-        return taken
-
-    return steady_rate(train_until, WARM_UP, TIMED)
+    return rllib_rate(config, runners, WARM_UP, TIMED)
 
 
 WORKLOADS = {

@@ -62,3 +62,19 @@ def stable_baselines_rate(model: Any, threads: int, warm_up: int, timed: int) ->
         return int(model.learn(steps - model.num_timesteps, reset_num_timesteps=False).num_timesteps)
 
     return steady_rate(train_until, warm_up, timed)
+
+
+def rllib_rate(config: Any, runners: int, warm_up: int, timed: int) -> float:
+    import ray
+    import torch
+
+    torch.set_num_threads(1)
+    ray.init(include_dashboard=False, _node_ip_address="127.0.0.1")
+    algorithm = config.env_runners(num_env_runners=runners).debugging(seed=0).build_algo()
+
+    def train_until(steps: int) -> int:
+        while (taken := algorithm.train()["env_runners"]["num_env_steps_sampled_lifetime"]) < steps:
+            pass
+        return int(taken)
+
+    return steady_rate(train_until, warm_up, timed)

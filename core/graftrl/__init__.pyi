@@ -59,6 +59,7 @@ from .objective import Objective as Objective
 from .objective import load_optimizer as load_optimizer
 from .observations import Feature as Feature
 from .part import Context as Context
+from .part import with_scheduled as with_scheduled
 from .policy import Policy as Policy
 from .rollout import finish_rollout as finish_rollout
 from .run_folder import open_checkpoint as open_checkpoint

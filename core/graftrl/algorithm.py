@@ -21,7 +21,7 @@ from graftrl.config import Count
 from graftrl.errors import GraftError
 from graftrl.learner import Learner
 from graftrl.module import RLModule
-from graftrl.part import Context, Part
+from graftrl.part import Context, Part, with_scheduled
 from graftrl.progress import ProgressDisplay
 from graftrl.registry import registry
 from graftrl.run_folder import History, RunFolder
@@ -185,7 +185,7 @@ class Algorithm(Part):
         """The parts' metrics for the iteration that has just ended."""
         metrics = self.collector.metrics() | self.buffer.metrics() | self.learner.metrics()
         now = {name: value for part in self.parts().values() for name, value in part.scheduled().items()}
-        return metrics | {f"{name}_setting" if name in metrics else name: value for name, value in now.items()}
+        return with_scheduled(metrics, now)
 
     def train(self, until: int | None = None) -> Self:
         """Train until the budget is spent, or to the first iteration's end past `until` steps."""

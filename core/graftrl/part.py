@@ -89,3 +89,8 @@ class Part:
         """The present value of each setting that changes over the run."""
         moving = [name for name, schedule in self._schedules.items() if len(schedule.points) > 1]
         return {name: float(getattr(self.config, name)) for name in moving}
+
+
+def with_scheduled(metrics: dict[str, Any], scheduled: dict[str, float]) -> dict[str, Any]:
+    """Metrics with the present values of schedules. One whose name a metric has is logged as `NAME_setting`."""
+    return metrics | {f"{name}_setting" if name in metrics else name: value for name, value in scheduled.items()}

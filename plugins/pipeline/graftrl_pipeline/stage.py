@@ -150,8 +150,7 @@ class Stage:
     def metrics(self) -> dict[str, Any]:
         metrics = {"stage": self.name, "stage_steps": self.steps, "episode_return": None}
         for prefix, part in self._parts():
-            found = part.metrics()
-            found = found | {f"{k}_setting" if k in found else k: now for k, now in part.scheduled().items()}
+            found = graftrl.with_scheduled(part.metrics(), part.scheduled())
             metrics |= {prefix + name: value for name, value in found.items()}
         return metrics
 
