@@ -19,13 +19,15 @@ from graftrl.capture.accelerator import Accelerator
 from graftrl.collector import Collector, Evaluation
 from graftrl.config import Count
 from graftrl.errors import GraftError
+from graftrl.journal import Journal
 from graftrl.learner import Learner
 from graftrl.module import RLModule
 from graftrl.part import Context, Part, with_scheduled
 from graftrl.progress import ProgressDisplay
 from graftrl.registry import registry
-from graftrl.run_folder import History, RunFolder
+from graftrl.run_folder import RunFolder
 from graftrl.settings import KINDS, Settings
+from graftrl.target import Target
 
 
 class Algorithm(Part):
@@ -63,7 +65,7 @@ class Algorithm(Part):
 
     config: Config
     collector: Collector
-    assembly: Assembly
+    assembly: Assembly | None = None
     module: RLModule
     learner: Learner
     buffer: Buffer[Any]
@@ -75,15 +77,9 @@ class Algorithm(Part):
         self.callbacks = [*callbacks] if quiet else [*callbacks, ProgressDisplay()]
         self.version = 0
         """Iterations so far."""
-        self.changed: dict[str, Any] = {}
-        """Settings changed on resuming, which the next line of metrics records."""
-        self.log = History()
-        self.folder: RunFolder | None = None
-        self._copies: dict[Path, RunFolder] = {}
+        self.journal = Journal(settings, self._snapshot, lambda path: self._emit("graftrl_checkpoint", path=path))
         self._seconds = 0.0
-        self._best_steps: int | None = None
-        self._best_return: float | None = None
-        self._stopping = self._training = False
+        self._stopping = False
         self._build(hardware.device(settings.configs["algorithm"].device))
         # Which device is faster depends on the networks, which are known only once they are built.
         if self.config.device == "auto" and (faster := hardware.best_device(self.module)) != self.context.device:
@@ -125,6 +121,20 @@ class Algorithm(Part):
         self.learner = self.assembly.learner(self.module)
         self.buffer = self.assembly.buffer()
         self.buffer.attach(self.module)
+
+    def initialize(self) -> None:
+        """Finish the weights that a new run starts from, after any `init_from`. A resumed run does not call this."""
+        if self.assembly is not None:
+            self.assembly.initialize(self.module)
+        for layer in self.learner.modules():
+            if isinstance(layer, Target):  # It was copied before the weights were set.
+                layer.reset()
+
+    def set_budget(self, steps: int) -> None:
+        """Change the setting `steps`."""
+        written = self.settings.configs["algorithm"].model_copy(update={"steps": steps})
+        self.settings.configs["algorithm"] = written
+        self.configure(dict(written), self.context.device)
 
     def step(self) -> None:
         """The loop. Override this only if the order of work really differs."""
@@ -170,7 +180,12 @@ class Algorithm(Part):
     @property
     def history(self) -> list[dict[str, Any]]:
         """The metrics of each iteration so far."""
-        return self.log.read()
+        return self.journal.history.read()
+
+    @property
+    def folder(self) -> RunFolder | None:
+        """Where the run is kept, if anywhere."""
+        return self.journal.folder
 
     def parts(self) -> dict[str, Any]:
         """What follows schedules and is saved, by name."""
@@ -197,15 +212,7 @@ class Algorithm(Part):
         with contextlib.ExitStack() as stack:
             stack.enter_context(hardware.threads(self._threads))
             stack.enter_context(signals.deferred(self._interrupt))
-            if self.folder is not None:
-                stack.enter_context(self.folder.locked())
-                if self.folder.last is None:
-                    stack.push(self._discard_if_stillborn)
-                if self.folder.last is None or self.changed:
-                    self._checkpoint(self.folder)
-                self.folder.describe(self.settings.dump(), self.log)
-            self._training = True
-            stack.callback(setattr, self, "_training", False)
+            stack.enter_context(self.journal.writing(begun=lambda: self.version > 0))
             self._emit("graftrl_start")
             stack.callback(self._emit, "graftrl_end")
             while not over():
@@ -214,20 +221,12 @@ class Algorithm(Part):
                 try:
                     self._report(before)
                 except Exception:  # The run is whole here, so a failed evaluation or callback loses nothing.
-                    if self.folder is not None:
-                        with contextlib.suppress(GraftError):  # On a full disk, the first error says it best.
-                            self.folder.describe(self.settings.dump(), self.log)
-                            self._checkpoint(self.folder)
+                    self.journal.rescue()
                     raise
-                due = over() or self._best_steps == self.steps or self._passed(self.config.checkpoint_every, before)
-                if self.folder is not None and due:
-                    self._checkpoint(self.folder)
+                best = self.journal.best_steps == self.steps
+                if over() or best or self._passed(self.config.checkpoint_every, before):
+                    self.journal.checkpoint()
         return self
-
-    def _discard_if_stillborn(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        """A run that fails in its first iteration leaves its folder free for the next attempt."""
-        if isinstance(error, Exception) and self.version == 0 and self.folder is not None:
-            self.folder.discard()
 
     def _iterate(self) -> None:
         began, before = time.perf_counter(), self.steps
@@ -248,21 +247,14 @@ class Algorithm(Part):
     def _report(self, before: int) -> None:
         """Evaluate if that is due, log the iteration that began at `before` steps, and tell the listeners."""
         metrics: dict[str, Any] = {"steps": self.steps, "seconds": round(self._seconds, 3)}
-        try:
+        with self.journal.entry(metrics):
             found = self.metrics()
             if clashes := metrics.keys() & found.keys():
                 raise GraftError(f"A part has a metric called {clashes.pop()!r}, which is the run's own. Rename it.")
             metrics |= found
             if self._passed(self.config.eval_every, before):
                 metrics["eval_return"] = self.evaluate().mean
-                if self._best_return is None or metrics["eval_return"] > self._best_return:
-                    self._best_steps, self._best_return = self.steps, metrics["eval_return"]
-        finally:
-            if self.changed:
-                metrics["changed"], self.changed = self.changed, {}
-            line = self.log.append(metrics)
-        if self.folder is not None:
-            self.folder.log(line)
+                self.journal.score(self.steps, metrics["eval_return"])
         self._emit("graftrl_iteration", metrics=metrics)
 
     def stop(self) -> None:
@@ -288,42 +280,25 @@ class Algorithm(Part):
 
     def save(self, path: str | Path | None = None) -> Path:
         """Add a checkpoint, never to be dropped, to the run's folder or a new one at `path`. Returns its path."""
-        folder = self.folder
-        if path is not None and (folder is None or Path(path).expanduser().resolve() != folder.path):
-            place = Path(path).expanduser().resolve()
-            folder = self._copies.setdefault(place, RunFolder(place))
-        if folder is None:
-            raise GraftError("This run has no folder. Give `save` a path.")
-        with contextlib.nullcontext() if self._training and folder is self.folder else folder.locked():
-            if folder.last is not None:  # The metrics that a checkpoint counts must be there before it is.
-                folder.describe(self.settings.dump(), self.log)
-            saved = self._checkpoint(folder, keep=True)
-            folder.describe(self.settings.dump(), self.log)
-            return saved
+        return self.journal.save(path)
 
-    def _checkpoint(self, folder: RunFolder, keep: bool = False) -> Path:
-        state = {"settings": self.settings.dump(), "spaces": self.module.spaces.dump()} | self.state_dict()
-        path = folder.save(state, self.steps, self.config.keep_checkpoints, self._best_steps, keep)
-        self._emit("graftrl_checkpoint", path=path)
-        return path
+    def _snapshot(self) -> dict[str, Any]:
+        return {"spaces": self.module.spaces.dump()} | self.state_dict()
 
     def state_dict(self) -> dict[str, Any]:
         run = {
             "steps": self.steps,
             "version": self.version,
             "seconds": self._seconds,
-            "best_steps": self._best_steps,
-            "best_return": self._best_return,
-            "changed": self.changed,
             "random": self._random.state_dict(),
             "compiled": dict(self.accelerator.chosen),
-        }
+        } | self.journal.state_dict()
         return {"run": run} | {name: part.state_dict() for name, part in self.parts().items()}
 
     def load_state_dict(self, state: Any) -> None:
         run = state["run"]
-        self.version, self._seconds, self.changed = run["version"], run["seconds"], run["changed"]
-        self._best_steps, self._best_return = run["best_steps"], run["best_return"]
+        self.version, self._seconds = run["version"], run["seconds"]
+        self.journal.load_state_dict(run)
         self._random.load_state_dict(run["random"])
         self.accelerator.chosen = dict(run["compiled"])
         for name, part in self.parts().items():
@@ -331,10 +306,6 @@ class Algorithm(Part):
             part.advance(run["steps"], self.config.steps)
         if self.collector.was_cut:
             self.buffer.cut()
-
-    def forget_best(self) -> None:
-        """Let the next evaluation be the best, whatever came before."""
-        self._best_steps = self._best_return = None
 
     def close(self) -> None:
         """Free the envs and their workers."""

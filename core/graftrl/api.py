@@ -20,7 +20,6 @@ from graftrl.registry import registry
 from graftrl.run_folder import RunFolder, open_checkpoint
 from graftrl.settings import Settings, find_class, flatten, resolve
 from graftrl.spaces import Spaces
-from graftrl.target import Target
 
 _SCORED_ON = ("collector.env", "collector.eval_env", "collector.wrappers")
 
@@ -54,17 +53,12 @@ def make(
     resolved = resolve(given)
     folder = _new_folder(out)
     with _closed_on_error(resolved, callbacks, quiet) as made:
-        made.folder = folder
+        made.journal.folder = folder
         if "steps" not in given and (steps := made.budget()) is not None:
-            made.config = made.config.model_copy(update={"steps": steps})
-            resolved.configs["algorithm"] = resolved.configs["algorithm"].model_copy(update={"steps": steps})
+            made.set_budget(steps)
         if made.config.init_from is not None:
             _start_from(open_checkpoint(_path(made.config.init_from)), made)
-        if hasattr(made, "assembly"):  # A subclass's `setup` may do without one.
-            made.assembly.initialize(made.module)
-            for layer in made.learner.modules():
-                if isinstance(layer, Target):  # It was copied before the weights were set.
-                    layer.reset()
+        made.initialize()
     return made
 
 
@@ -99,11 +93,11 @@ def load(
         made.load_state_dict(saved)
         # A score is no mark to beat once its checkpoint is elsewhere, or it was earned on another env.
         if folder is None or folder.last is None or any(name.startswith(_SCORED_ON) for name in changed):
-            made.forget_best()
-        made.folder = folder
-        made.changed |= changed
+            made.journal.forget_best()
+        made.journal.folder = folder
+        made.journal.changed |= changed
         if saved.path in in_run:
-            made.log.restore(run / run_folder.METRICS, made.version)
+            made.journal.history.restore(run / run_folder.METRICS, made.version)
     return made
 
 

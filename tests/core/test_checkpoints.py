@@ -14,6 +14,7 @@ import torch
 from gymnasium.wrappers import NormalizeReward
 
 import graftrl
+import graftrl_dqn
 from graftrl import GraftError, checkpoint, run_folder
 from helpers import Counting, assert_same_state, small_ppo
 
@@ -141,6 +142,19 @@ def test_init_from_takes_the_weights_alone(tmp_path):
     fresh = small_ppo(init_from=tmp_path, seed=1)
     assert_same_state(fresh.module.state_dict(), trained.module.state_dict())
     assert (fresh.steps, fresh.learner.updates) == (0, 0)
+
+
+def test_init_from_reaches_the_targets_of_an_algorithm_that_makes_its_own_parts(tmp_path):
+    class ByHand(graftrl_dqn.DQN):
+        def setup(self):
+            self.collector = self.settings.build("collector", self.context)
+            self.module = self.settings.build("module", self.collector.spaces, self.context)
+            self.learner = self.settings.build("learner", self.module, self.context)
+            self.buffer = self.settings.build("buffer", self.context)
+
+    first = graftrl.make("dqn", "CartPole-v1", seed=0)
+    second = graftrl.make(ByHand, "CartPole-v1", seed=1, init_from=first.save(tmp_path))
+    assert_same_state(second.learner.target.network.state_dict(), first.module.state_dict())
 
 
 def test_an_existing_run_is_never_overwritten(tmp_path):
