@@ -14,6 +14,7 @@ ENVIRONMENTS = {
         "gymnasium[mujoco]==1.4.0",
     ],
     "rllib": ["ray[rllib]==2.61.0"],
+    "trl": ["trl==1.21.0"],
 }
 """Each peer's virtual environment, which is made on first use."""
 
@@ -34,6 +35,8 @@ class Workload:
     targets: dict[tuple[str, str], float] = field(default_factory=dict)
     """The least ratio of one contender's rate to another's."""
     unit: str = "steps/s"
+    memory_targets: dict[tuple[str, str], float] = field(default_factory=dict)
+    """The greatest ratio of one contender's peak resident memory to another's."""
 
 
 def steady_rate(train_until: Callable[[int], int], warm_up: int, timed: int) -> float:

@@ -8,17 +8,24 @@ import argparse
 import importlib
 import json
 import os
+import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from harness import ENVIRONMENTS, Contender, Workload
 
 HERE = Path(__file__).resolve().parent
 PEERS = HERE.parent / ".peers"
 RUNS = 3
+
+
+class Run(NamedTuple):
+    rate: float
+    peak_bytes: float
 
 
 def workloads() -> dict[str, Workload]:
@@ -41,7 +48,7 @@ def python_for(contender: Contender) -> str:
     return str(python)
 
 
-def measure(workload: str, name: str, contender: Contender, variant: int) -> float:
+def measure(workload: str, name: str, contender: Contender, variant: int) -> Run:
     command = [python_for(contender), __file__, "--measure", name, str(variant), workload]
     with tempfile.TemporaryDirectory() as home:
         # Left to itself, Ray probes a public address, reports usage, and asks which cloud it is on.
@@ -51,18 +58,19 @@ def measure(workload: str, name: str, contender: Contender, variant: int) -> flo
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{name} failed on {workload}:\n{done.stderr}")
-    return float(done.stdout.rpartition("RATE ")[2].split()[0])
+    return Run(*map(float, done.stdout.rpartition("RATE ")[2].split()[:2]))
 
 
 def compare(title: str, workload: Workload) -> bool:
     print(f"\n{title}: {workload.description}", flush=True)
-    best, rates = {}, {}
+    best, results = {}, {}
     for name, contender in workload.contenders.items():
         tried = [measure(title, name, contender, variant) for variant in range(len(contender.variants))]
-        best[name], rates[name] = tried.index(max(tried)), [max(tried)]
+        best[name], results[name] = tried.index(max(tried)), [max(tried)]
     for _ in range(RUNS - 1):
         for name, contender in workload.contenders.items():
-            rates[name].append(measure(title, name, contender, best[name]))
+            results[name].append(measure(title, name, contender, best[name]))
+    rates = {name: [run.rate for run in runs] for name, runs in results.items()}
     medians = {name: statistics.median(runs) for name, runs in rates.items()}
     for name, runs in rates.items():
         digits = 0 if medians[name] > 100 else 2
@@ -74,6 +82,14 @@ def compare(title: str, workload: Workload) -> bool:
         ratio = medians[ours] / medians[theirs]
         met &= ratio >= target
         print(f"  {ours} / {theirs} = {ratio:.2f}×   target {target}×: {'met' if ratio >= target else 'MISSED'}")
+    for pair, target in workload.memory_targets.items():
+        ours, theirs = (statistics.median(run.peak_bytes for run in results[name]) / 1e9 for name in pair)
+        within = ours / theirs <= target
+        met &= within
+        print(
+            f"  {' / '.join(pair)}, peak memory = {ours:.2f} / {theirs:.2f} GB = {ours / theirs:.0%}   "
+            f"target {target:.0%}: {'met' if within else 'MISSED'}"
+        )
     return met
 
 
@@ -87,7 +103,9 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.measure:
         contender = known[arguments.names[0]].contenders[arguments.measure[0]]
-        print("RATE", contender.measure(contender.variants[int(arguments.measure[1])]))
+        rate = contender.measure(contender.variants[int(arguments.measure[1])])
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # In bytes on macOS, and elsewhere in KiB.
+        print("RATE", rate, peak * (1 if sys.platform == "darwin" else 1024))
         return
     results = [compare(name, known[name]) for name in (known if "all" in arguments.names else arguments.names)]
     sys.exit(0 if all(results) else 1)
