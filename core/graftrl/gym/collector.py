@@ -117,9 +117,9 @@ class GymCollector(Collector):
                 rows.append(row)
                 if self.config.episodes is None and len(rows) == self.config.rollout_steps:
                     break
-        self._episodes += len(envs.finished)
-        self._recent.extend(envs.finished)
-        envs.finished.clear()
+        if envs.finished:
+            self.count_episodes(envs.finished)
+            envs.finished = []
         return self._assemble(tree.gather(np.array, rows), module)
 
     def _assemble(self, columns: dict[str, Any], module: RLModule) -> Batch:
@@ -159,6 +159,10 @@ class GymCollector(Collector):
 
     def watch(self, row: dict[str, Any]) -> None:
         """Sees each step of an evaluation, as `[N]` arrays with a rollout's column names."""
+
+    def count_episodes(self, episodes: list[Any]) -> None:
+        self._episodes += len(episodes)
+        self._recent.extend(episodes)
 
     def metrics(self) -> dict[str, Any]:
         means: list[Any] = [statistics.fmean(column) for column in zip(*self._recent, strict=True)] or [None, None]
