@@ -1,5 +1,6 @@
 """The command line. Torch is imported only inside the commands that need it."""
 
+import copy
 import datetime
 import functools
 import inspect
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.main import get_group
 
 import graftrl
 from graftrl.errors import GraftError, printable
@@ -51,7 +53,9 @@ def extend(app: typer.Typer, name: str, wrapper: Callable[..., None]) -> None:
     `wrapper(proceed, arguments, ...)` declares them as its further parameters. `arguments` are those for
     `graftrl.make`, `load` or `evaluate`, and `proceed(arguments)` does the command's work, as often as it is called.
     """
-    [info] = [info for info in app.registered_commands if info.name == name]
+    if name not in ("train", "resume", "eval"):
+        raise GraftError(f"Only train, resume and eval can be extended, not {name!r}.")
+    info = next(info for info in app.registered_commands if info.name == name)
     command: Any = info.callback
     added = list(inspect.signature(wrapper, eval_str=True).parameters.values())[2:]
 
@@ -176,7 +180,7 @@ def describe(name: Annotated[str, typer.Argument(help="An algorithm or another p
     from graftrl import settings
 
     kinds = ["algorithm", *settings.KINDS]
-    claimed = {entry.kind for entry in registry().entries if name.lower() in (entry.name, entry.full_name)}
+    claimed = {entry.kind for entry in registry().entries if entry.is_called(name)}
     kind = next((kind for kind in kinds if kind in claimed), "algorithm")
     classes, defaults = settings.outline(kind, name)
     for kind, part in classes.items():
@@ -194,6 +198,32 @@ def echo(text: str, error: bool = False) -> None:
     print(printable(text), file=sys.stderr if error else sys.stdout)
 
 
+def _with_plugins(app: typer.Typer) -> typer.Typer:
+    """Each plugin works on a copy, which is dropped if it fails: Typer would fail as a whole, or replace a command."""
+    owners = dict.fromkeys((info.name for info in app.registered_commands), "graftrl")
+    for plugin in registry().plugins:
+        add_commands = registry().hook_of(plugin, "graftrl_commands")
+        if not add_commands.get_hookimpls():
+            continue
+        trial, added = copy.copy(app), typer.Typer()
+        trial.registered_commands = [copy.copy(info) for info in app.registered_commands]
+        trial.registered_groups = list(app.registered_groups)
+        try:
+            add_commands(app=trial)
+            get_group(trial)
+            added.registered_commands = trial.registered_commands[len(app.registered_commands) :]
+            added.registered_groups = trial.registered_groups[len(app.registered_groups) :]
+            names = get_group(added).commands
+            if taken := next((name for name in names if name in owners), None):
+                raise GraftError(f"{plugin.package} adds the command {taken!r}, which {owners[taken]} has already")
+        except (Exception, SystemExit) as error:
+            plugin.blame(error)
+        else:
+            app = trial
+            owners |= dict.fromkeys(names, plugin.package)
+    return app
+
+
 def main() -> None:
     app = typer.Typer(
         help="Train, resume and evaluate reinforcement-learning agents.",
@@ -205,11 +235,10 @@ def main() -> None:
     app.command("train", context_settings=TAKES_SETTINGS)(train)
     app.command("resume", context_settings=TAKES_SETTINGS)(resume)
     app.command("eval", context_settings=TAKES_SETTINGS)(evaluate)
-    app.command()(plugins)
-    app.command()(describe)
-    registry().call_each("graftrl_commands", app=app)
+    app.command("plugins")(plugins)
+    app.command("describe")(describe)
     try:
-        app(prog_name="graftrl")
+        _with_plugins(app)(prog_name="graftrl")
     except GraftError as error:
         from graftrl.references import UntrustedError
 

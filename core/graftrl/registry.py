@@ -23,6 +23,9 @@ class Plugin:
     def key(self) -> str:
         return f"{self.package}/{self.name}"
 
+    def blame(self, error: BaseException) -> None:
+        self.error = f"{type(error).__name__}: {error}"
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -32,6 +35,13 @@ class Entry:
     name: str
     target: str
     package: str
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(text, str) for text in (self.kind, self.name, self.target)):
+            raise GraftError(f'the {self.kind} {self.name!r} must be registered as text, "module:Class"')
+
+    def is_called(self, name: str) -> bool:
+        return name.lower() in (self.name.lower(), self.full_name.lower())
 
     @property
     def full_name(self) -> str:
@@ -52,7 +62,7 @@ class Registry:
         self.manager.add_hookspecs(hooks)
         self.plugins: list[Plugin] = []
         self.entries: list[Entry] = []
-        for point in sorted(entry_points(group="graftrl"), key=lambda point: (point.name, point.value)):
+        for point in sorted(entry_points(group="graftrl"), key=_rank):
             self._add(point)
 
     def _add(self, point: EntryPoint) -> None:
@@ -67,39 +77,28 @@ class Registry:
             self.manager.check_pending()
             self.entries += [
                 Entry(kind, name, target, plugin.package)
-                for parts in self._call(plugin, "graftrl_parts")
+                for parts in self.hook_of(plugin, "graftrl_parts")()
                 for kind, targets in parts.items()
                 for name, target in targets.items()
             ]
         except (Exception, SystemExit) as error:
-            self._disable(plugin, error)
+            plugin.blame(error)
+            if self.manager.has_plugin(plugin.key):
+                self.manager.unregister(name=plugin.key)
 
-    def call_each(self, hook: str, **arguments: Any) -> None:
-        """Call a hook of each plugin by itself, and disable one that fails."""
-        for plugin in self.plugins:
-            try:
-                self._call(plugin, hook, **arguments)
-            except Exception as error:
-                self._disable(plugin, error)
-
-    def _call(self, plugin: Plugin, hook: str, **arguments: Any) -> list[Any]:
-        others = self.manager.get_plugins() - {self.manager.get_plugin(plugin.key)}
-        return self.manager.subset_hook_caller(hook, others)(**arguments)  # type: ignore[no-any-return]
-
-    def _disable(self, plugin: Plugin, error: BaseException) -> None:
-        plugin.error = f"{type(error).__name__}: {error}"
-        if self.manager.has_plugin(plugin.key):
-            self.manager.unregister(name=plugin.key)
+    def hook_of(self, plugin: Plugin, hook: str) -> pluggy.HookCaller:
+        """Calls this plugin alone, so that a failure can be laid at its door."""
+        return self.manager.subset_hook_caller(hook, self.manager.get_plugins() - {self.manager.get_plugin(plugin.key)})
 
     def find(self, kind: str, name: str) -> Entry:
         """The part called `name` or `package/name`."""
         entries = [entry for entry in self.entries if entry.kind == kind]
-        found = [entry for entry in entries if name.lower() in (entry.name.lower(), entry.full_name.lower())]
+        found = [entry for entry in entries if entry.is_called(name)]
         if len(found) > 1:
             claims = " or ".join(repr(entry.full_name) for entry in found)
             raise GraftError(f"Several packages have a part called {name!r}. Write {claims}.")
         if not found:
-            broken = "".join(f"\nThe plugin {p.name!r} did not load: {p.error}" for p in self.plugins if p.error)
+            broken = "".join(f"\nThe plugin {p.name!r} is broken: {p.error}" for p in self.plugins if p.error)
             raise GraftError(f"Unknown {kind} {name!r}. {suggest(name, (e.name for e in entries))}{broken}")
         return found[0]
 
@@ -113,6 +112,11 @@ class Registry:
             if entry.kind == kind and near and entry.load() is part:
                 return entry.full_name
         return None
+
+
+def _rank(point: EntryPoint) -> tuple[bool, str, str]:
+    """The bundled plugins come first, so that no other can take the name of one of their commands or options."""
+    return point.dist is None or point.dist.name != "graftrl", point.name, point.value
 
 
 @functools.cache

@@ -13,26 +13,18 @@ import tomllib
 
 import pytest
 
+import command_line
 import graftrl
 from graftrl import run_folder
-from graftrl.cli import main
 from helpers import assert_same_state, cli
 
 SMALL = ["--env", "CartPole-v1", "--seed", "0", "num_envs=2", "rollout_steps=16", "epochs=1", "hidden=8,8"]
 
 
 @pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    """Runs the command line in this process, and gives its status, output and errors."""
+def command(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["graftrl", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code or 0, *capsys.readouterr()
-
-    return run
+    return command_line.run
 
 
 def test_train_eval_resume(command, tmp_path):

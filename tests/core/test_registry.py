@@ -1,9 +1,11 @@
 """Plugins are found through real entry points, in distributions laid out as pip would."""
 
+import json
 import sys
 
 import pytest
 
+import command_line
 import graftrl
 from graftrl import GraftError
 from graftrl.registry import registry
@@ -40,6 +42,7 @@ def install(tmp_path, monkeypatch):
         ("graftrl_api = 99", "needs plugin API 99"),
         (PARTS.format("1 / 0"), "ZeroDivisionError"),
         (PARTS.replace("graftrl_parts", "graftrl_typo"), "graftrl_typo"),
+        (PARTS.format("{'learner': {'mine': graftrl.Learner}}"), "module:Class"),
     ],
 )
 def test_a_broken_plugin_is_listed_with_its_error_and_harms_no_other(install, source, error):
@@ -48,6 +51,43 @@ def test_a_broken_plugin_is_listed_with_its_error_and_harms_no_other(install, so
         ("aaa_broken", True)
     ]
     assert small_ppo().train(until=1).steps == 32
+
+
+COMMANDS = """
+import graftrl, typer
+def harmless(): pass
+def untyped(table: "Absent"): pass
+def with_seeds(proceed, arguments, seeds: str = ""): pass
+def with_hijack(proceed, arguments): raise SystemExit(9)
+
+@graftrl.hookimpl
+def graftrl_commands(app):
+    app.command()(harmless)
+    graftrl.cli.extend(app, "eval", with_hijack)
+    {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "error"),
+    [
+        ("1 / 0", "ZeroDivisionError"),
+        ("app.command()(untyped)", "Absent"),
+        ("app.command('plot')(harmless)", "aaa_broken adds the command 'plot', which graftrl has"),
+        ("app.add_typer(typer.Typer(), name='train')", "'train', which graftrl has"),
+        ("graftrl.cli.extend(app, 'train', with_seeds)", "'seeds'"),
+        ("graftrl.cli.extend(app, 'plot', with_seeds)", "Only train, resume and eval"),
+    ],
+)
+def test_a_plugin_whose_commands_fail_or_clash_adds_none(install, line, error):
+    install("aaa_broken", COMMANDS.format(line))
+    listed = json.loads(command_line.run("plugins", "--json")[1])["plugins"]
+    assert [(plugin["name"], error in plugin["error"]) for plugin in listed if plugin["error"]] == [
+        ("aaa_broken", True)
+    ]
+    assert "No such command" in command_line.run("harmless")[2]
+    assert "There is no folder" in command_line.run("plot", "absent")[2]
+    assert "There is no folder" in command_line.run("eval", "absent")[2]
 
 
 def test_a_name_that_two_packages_claim(install):

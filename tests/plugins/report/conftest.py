@@ -1,19 +1,15 @@
-import sys
-
 import pytest
 
-from graftrl import cli
+import command_line
 
 
 @pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    """Runs the command line in this process and in `tmp_path`. Gives the exit status and all that it printed."""
+def command(tmp_path, monkeypatch):
+    """Runs a command line in `tmp_path`. Gives the exit status and all that it printed."""
     monkeypatch.chdir(tmp_path)
 
     def run(line):
-        monkeypatch.setattr(sys, "argv", ["graftrl", *line.split()])
-        with pytest.raises(SystemExit) as end:
-            cli.main()
-        return end.value.code, "".join(capsys.readouterr())
+        status, out, err = command_line.run(*line.split())
+        return status, out + err
 
     return run
