@@ -36,7 +36,7 @@ def saving(run: Run) -> None:
     with tempfile.TemporaryDirectory() as folder, run.make() as unbroken:
         _learn(unbroken).save(folder)
         with api.load(folder, trust=True, quiet=True, **_unnamed(unbroken)) as resumed:
-            resumed.folder = None
+            resumed.journal.folder = None
             differs = difference(_state(_iterate(unbroken, 2)), _state(_iterate(resumed, 2)))
     require(
         not differs,
