@@ -122,22 +122,25 @@ def export(path: str | Path, out: str | Path, checkpoint: str = "last", **option
 
 
 def _write(acting: Acting, file: Path) -> None:
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
     example = tuple(acting.example(3).values())
     try:
         with torch.no_grad(), _quietly():
-            torch.onnx.export(
+            program = torch.onnx.export(
                 acting,
                 example,
-                file,
                 input_names=acting.inputs,
                 output_names=acting.outputs,
                 dynamic_shapes=(tuple({0: "rows"} for _ in example),),
-                external_data=False,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise GraftError(f"{type(acting.module).__name__} cannot be written as ONNX: {reason}") from error
+    assert program is not None
+    ClearMetadataAndDocStringPass()(program.model)  # It holds this machine's paths, and lines of the module's source.
+    program.save(file, external_data=False)
 
 
 def _compare(acting: Acting, session: Any, inputs: dict[str, Tensor]) -> None:

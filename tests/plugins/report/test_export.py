@@ -15,6 +15,7 @@ def exported(algorithm, tmp_path, **options):
     algorithm.train().save(tmp_path / "run")
     export(tmp_path / "run", tmp_path / "policy.onnx", **options)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["policy.onnx", "run"]
+    assert b"exporting.py" not in (tmp_path / "policy.onnx").read_bytes()  # No path or source goes out with it.
     return onnxruntime.InferenceSession(tmp_path / "policy.onnx"), graftrl.load_policy(tmp_path / "run", **options)
 
 
@@ -27,6 +28,16 @@ def test_normalisation_and_scaling_are_inside(tmp_path):
     [actions] = session.run(["action"], {"obs": obs})
     np.testing.assert_allclose(actions, policy.act(obs), rtol=1e-5)
     assert 10 <= actions.min() < actions.max() - 0.5 < actions.max() <= 20
+
+
+def test_images_are_converted_inside_and_sac_is_squashed(tmp_path):
+    def env():
+        return Sampling(spaces.Box(0, 255, (36, 40, 3), np.uint8), spaces.Box(10, 20, (2,)))
+
+    session, policy = exported(graftrl.make("sac", env, hidden=64, capacity=300, steps=1, iteration_steps=1, seed=0), tmp_path)
+    obs = np.random.default_rng(0).integers(256, size=(5, 36, 40, 3), dtype=np.uint8)
+    [actions] = session.run(["action"], {"obs": obs})
+    assert np.abs(actions - policy.act(obs)).max() < 0.01 * actions.std(0).min()
 
 
 def test_masks_and_memory_are_inside(tmp_path):
