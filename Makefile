@@ -20,5 +20,5 @@ lint: $(BIN)/graftrl
 $(BIN)/graftrl: pyproject.toml $(wildcard plugins/*/pyproject.toml) constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]' \
-		--editable 'plugins/offline[dev]' --editable 'plugins/text[dev]'
+		--editable 'plugins/offline[dev]' --editable plugins/ray --editable 'plugins/text[dev]'
 	touch $@

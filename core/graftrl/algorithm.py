@@ -16,6 +16,7 @@ from graftrl.assembly import Assembly, assembly_of
 from graftrl.batch import Batch, check_columns
 from graftrl.buffer import Buffer
 from graftrl.capture.accelerator import Accelerator
+from graftrl.cluster import Cluster, cluster_for
 from graftrl.collector import Collector, Evaluation
 from graftrl.config import Count
 from graftrl.errors import GraftError
@@ -62,8 +63,27 @@ class Algorithm(Part):
         """Episodes in an evaluation."""
         init_from: Path | None = None
         """A run or checkpoint whose weights a new run starts from."""
+        workers: Annotated[int, Field(ge=0)] | None = None
+        """Processes that share out the envs and collect; 0 or none means this one. It needs a cluster plugin."""
+        learners: Count = 1
+        """Processes that each take a shard of every batch, this one among them. It needs a cluster plugin."""
+        address: str | None = None
+        """The cluster that they run on; none means this machine."""
+        max_restarts: Annotated[int, Field(ge=0)] = 10
+        """How many of them may die, and be replaced, before the run fails."""
+        worker_device: Literal["cpu", "cuda"] = "cpu"
+        """Where workers act: cpu, or cuda for a GPU each."""
+
+        @property
+        def spreads(self) -> bool:
+            return bool(self.workers) or self.learners > 1
+
+        def unused(self) -> dict[str, str]:
+            idle = () if self.spreads else ("address", "max_restarts")
+            return dict.fromkeys(idle if self.workers else (*idle, "worker_device"), "there are no workers")
 
     config: Config
+    cluster: Cluster | None = None
     collector: Collector
     assembly: Assembly | None = None
     module: RLModule
@@ -91,10 +111,13 @@ class Algorithm(Part):
         self.configure(dict(self.settings.configs["algorithm"]), device)
         self.accelerator = Accelerator(self.config.accelerate)
         self.context = Context(self.config.gamma, device, np.random.SeedSequence(self.config.seed), self.accelerator)
+        self.cluster = cluster_for(self)
         self._random = self.context.stream("learning")
         try:
             with self.context.stream("weights"), hardware.threads(1):
                 self.setup()
+            if self.cluster is not None:
+                self.cluster.attach()
         except BaseException:
             self.close()
             raise
@@ -114,7 +137,7 @@ class Algorithm(Part):
 
     def setup(self) -> None:
         """Make the parts."""
-        self.collector = self.settings.build("collector", self.context)
+        self.collector = self.cluster.collector() if self.cluster else self.settings.build("collector", self.context)
         spaces = self.collector.spaces
         self.assembly = assembly_of(spaces)(self.settings, spaces, self.context)
         self.module = self.assembly.module()
@@ -210,6 +233,8 @@ class Algorithm(Part):
 
         self._stopping = self.accelerator.interrupted = False
         with contextlib.ExitStack() as stack:
+            if (cluster := self.cluster) is not None:  # Its processes wait only for the next `until`.
+                stack.push(lambda failed, *_: cluster.release(not failed) if failed or until is None else None)
             stack.enter_context(hardware.threads(self._threads))
             stack.enter_context(signals.deferred(self._interrupt))
             stack.enter_context(self.journal.writing(begun=lambda: self.version > 0))
@@ -309,6 +334,8 @@ class Algorithm(Part):
 
     def close(self) -> None:
         """Free the envs and their workers."""
+        if self.cluster is not None:
+            self.cluster.release()
         if hasattr(self, "collector"):
             self.collector.close()
 

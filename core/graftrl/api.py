@@ -81,6 +81,10 @@ def load(
     before = saved["settings"]
     with _trusted(trust, settings, "load", path):
         resolved = resolve(settings, before)
+        if (address := resolved.dump().get("address")) and not trust and address not in _texts(settings):
+            raise references.UntrustedError(
+                f"The checkpoint names address={address!r}, and a cluster can run code here."
+            )
     changed = {name: now for name, now in resolved.dump().items() if now != before.get(name, now)}
     if at_start := changed.keys() & {"seed", "init_from"}:
         raise GraftError(f"The setting {at_start.pop()!r} would have no effect: the run has already begun.")
@@ -91,6 +95,8 @@ def load(
     with _closed_on_error(resolved, callbacks, quiet) as made:
         Spaces.parse(saved["spaces"]).check_same(made.module.spaces)
         made.load_state_dict(saved)
+        if before.get("workers") and not made.config.workers:
+            made.buffer.cut()  # The episodes in progress were the workers'.
         # A score is no mark to beat once its checkpoint is elsewhere, or it was earned on another env.
         if folder is None or folder.last is None or any(name.startswith(_SCORED_ON) for name in changed):
             made.journal.forget_best()

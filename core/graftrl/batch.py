@@ -1,6 +1,6 @@
 """Batches: plain dicts of tensors, the same seen from the next step, and weighted statistics."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,20 @@ COLUMNS = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "di
 """With `weight`, the columns of every rollout."""
 
 
+class Span:
+    """While a loss runs on one shard of a batch, `stack` gives a scalar of each as `[shards]`, with gradients."""
+
+    stack: Callable[[Tensor], Tensor] | None = None
+
+
+span = Span()
+
+
+def across_shards(total: Tensor) -> Tensor:
+    """A sum over these rows, made the sum over the whole batch."""
+    return total if span.stack is None else span.stack(total).sum()
+
+
 def successor(batch: Batch) -> Batch:
     """The batch as seen one step on: each `next_x` column takes the place of `x`."""
     return batch | {name[5:]: column for name, column in batch.items() if name.startswith("next_")}
@@ -22,7 +36,7 @@ def successor(batch: Batch) -> Batch:
 
 def mean(values: Tensor, weight: Tensor) -> Tensor:
     """`Σ weight·values / Σ weight`, and 0 if there is no weight."""
-    return (values * weight).sum() / divisor(weight.sum())
+    return across_shards((values * weight).sum()) / divisor(across_shards(weight.sum()))
 
 
 def std(values: Tensor, weight: Tensor) -> Tensor:
@@ -33,7 +47,10 @@ def std(values: Tensor, weight: Tensor) -> Tensor:
 def standardize(values: Tensor, weight: Tensor) -> Tensor:
     """`values` moved to a weighted mean of 0 and deviation of 1. Equal values become 0."""
     # Measured from a row that counts, equal values are exactly 0 and leave no rounding error to scale up.
-    values = values - values.flatten().index_select(0, weight.argmax().view(1))
+    origin = values.flatten().index_select(0, weight.argmax().view(1))
+    if span.stack is not None:
+        origin = span.stack(origin[0])[span.stack(weight.max()).argmax()]
+    values = values - origin
     centred = values - mean(values, weight)
     return centred / mean(centred.square(), weight).sqrt().clamp(min=1e-8)
 

@@ -68,6 +68,20 @@ class Collector(Part, abc.ABC):
         """The steps of a new run that is given none, where the source has a natural length."""
         return None
 
+    def count_episodes(self, episodes: list[Any]) -> None:
+        """`collect` passes on what `metrics` will need. The run's own collector gets that of all its workers."""
+
+    def steps_in_rollout(self) -> int | None:
+        """A number only if `steps` and the seeds decide what is collected. Workers then each take a stretch."""
+        return None
+
+    def settings_for(self, steps: int) -> dict[str, Any]:
+        """The changed settings of a worker whose stretch has this many `steps`."""
+        raise NotImplementedError
+
+    def inherit(self, state: dict[str, Any]) -> None:
+        """Take what outlasts episodes from the `state_dict` of another worker of the run."""
+
     def metrics(self) -> dict[str, Any]:
         return {}
 

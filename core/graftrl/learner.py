@@ -51,7 +51,7 @@ class Learner(nn.Module, Part):
         self.to(self.context.device)
         self._learners = [layer for layer in self.modules() if isinstance(layer, Learner)]
         self._targets = [layer for layer in self.modules() if isinstance(layer, Target)]
-        self._steppers = [
+        self.steppers = [
             Stepper(objective, self.config.max_grad_norm, self.context, self._enter_training)
             for objective in self.objectives()
         ]
@@ -85,7 +85,7 @@ class Learner(nn.Module, Part):
     @property
     def optimizers(self) -> list[torch.optim.Optimizer]:
         """The optimiser of each objective."""
-        return [stepper.objective.optimizer for stepper in self._steppers]
+        return [stepper.objective.optimizer for stepper in self.steppers]
 
     def setup(self) -> None:
         """Make what the learner has beside the module: `Target` networks, parameters, layers."""
@@ -128,7 +128,7 @@ class Learner(nn.Module, Part):
             learner.__dict__["_updates"] = updates  # Module.__setattr__ is slow for a hot path.
         pieces = self.split(batch)
         priority = None
-        for stepper in self._steppers:
+        for stepper in self.steppers:
             if updates % stepper.objective.every == 0:
                 outcome = stepper.step(batch) if pieces is None else stepper.step_in_pieces(pieces)
                 priority = outcome.get("priority", outcome.get("row_loss") if priority is None else priority)
@@ -145,16 +145,16 @@ class Learner(nn.Module, Part):
 
     def metrics(self) -> dict[str, float]:
         """Weighted means of the losses and their metrics since the last call."""
-        return {name: value for stepper in self._steppers for name, value in stepper.metrics().items()}
+        return {name: value for stepper in self.steppers for name, value in stepper.metrics().items()}
 
     def _enter_training(self) -> None:
         if not (self.training and self.module.training):
             self.train()
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {"updates": self.updates, "objectives": [stepper.state_dict() for stepper in self._steppers]}
+        return {"updates": self.updates, "objectives": [stepper.state_dict() for stepper in self.steppers]}
 
     def set_extra_state(self, state: Any) -> None:
         self._updates = state["updates"]
-        for stepper, saved in zip(self._steppers, state["objectives"], strict=True):
+        for stepper, saved in zip(self.steppers, state["objectives"], strict=True):
             stepper.load_state_dict(saved)

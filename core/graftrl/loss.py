@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from graftrl import tree
-from graftrl.batch import divisor
+from graftrl.batch import across_shards, divisor, span
 from graftrl.errors import GraftError
 
 
@@ -82,7 +82,7 @@ class Loss:
         `whole` is the Σ weight to divide by, if this is only a part of a batch. The metrics are keyed by
         their names: for each group that shares a weight, its weighted sums and then that weight's sum.
         """
-        means, totals = [], []
+        means, totals, wholes = [], [], []
         metrics: dict[tuple[str, ...], Tensor] = {}
         logged = [(name, term) for name, term in self.terms if name] + list(self.metrics.items())
         plain = [_checked(name, term, weight) for name, term in self.terms if not isinstance(term, Term)]
@@ -90,17 +90,20 @@ class Loss:
         row_loss = sum(plain[1:], plain[0]) if plain else None
         if row_loss is not None and common is not None:
             totals.append(common)
-            means.append((row_loss * weight).sum() / divisor(common if whole is None else whole))
+            wholes.append(across_shards(common) if whole is None else whole)
+            means.append((row_loss * weight).sum() / divisor(wholes[-1]))
         for name, term in self.terms:
             if isinstance(term, Term):
                 if whole is not None:
                     raise GraftError(f"The term {name!r} has its own weight, so it cannot be micro-batched.")
                 totals.append(term.weight.sum())
-                means.append((_checked(name, term.values, term.weight) * term.weight).sum() / divisor(totals[-1]))
+                wholes.append(across_shards(totals[-1]))
+                means.append((_checked(name, term.values, term.weight) * term.weight).sum() / divisor(wholes[-1]))
         loss, total = sum(means[1:], means[0]), sum(totals[1:], totals[0])
 
         with torch.no_grad():
-            rows, scalars = {}, {"loss": loss if whole is None else loss * whole / divisor(total)}
+            partial = whole is not None or span.stack is not None
+            rows, scalars = {}, {"loss": loss * sum(wholes) / divisor(total) if partial else loss}
             for name, metric in logged:
                 if isinstance(metric, Term):
                     values = _checked(name, metric.values, metric.weight)

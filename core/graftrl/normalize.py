@@ -28,11 +28,15 @@ class Normalizer(nn.Module):
         return ((values - self.shift) * self.scale).clamp(-CLIP, CLIP)
 
     def record(self, rows: Tensor) -> None:
-        """Merge the moments of `[B, *shape]` rows into the running ones (Chan et al., 1979)."""
+        """Learn from `[B, *shape]` rows."""
         if len(rows) and not self.frozen:
-            variance, mean = torch.var_mean(rows.double(), 0, correction=0)
-            self.count.add_(len(rows))
-            share, gap = len(rows) / self.count, mean - self.mean
+            self.merge(len(rows), *torch.var_mean(rows.double(), 0, correction=0))
+
+    def merge(self, count: int, variance: Tensor, mean: Tensor) -> None:
+        """Merge the moments of `count` rows into the running ones (Chan et al., 1979)."""
+        if not self.frozen:
+            self.count.add_(count)
+            share, gap = count / self.count, mean - self.mean
             self.mean.add_(share * gap)
             self.variance.add_(share * (variance - self.variance + (1 - share) * gap.square()))
 

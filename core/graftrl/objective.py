@@ -29,6 +29,10 @@ class Objective:
     name: str = ""
     every: int = 1
 
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
 
 class Stepper:
     """Runs one objective, captured where it can be."""
@@ -47,10 +51,13 @@ class Stepper:
         self._captured = context.accelerator.capture(self._name, self._evaluate, enter, self._descent)
         self._held: Any = None
         self._tally = Tally()
+        self._checked = False
+        self.spread: Callable[[Sequence[Batch], Tensor | None], list[dict[str, Any]]] | None = None
+        """Set by a cluster, to take the `gradient` of a batch's pieces in several processes."""
 
     def step(self, batch: Any) -> dict[str, Any]:
         # The first step is eager: it checks the loss's shapes, and gives the optimiser its state.
-        if not self._descent.stepped:
+        if not self._descent.stepped or self.spread is not None:
             return self.step_in_pieces([gathered(batch)])
         return self._record(self._captured(self._hold(batch)))
 
@@ -59,22 +66,22 @@ class Stepper:
         self._enter()
         self._descent.clear()
         whole = torch.stack([piece["weight"].sum() for piece in pieces]).sum() if len(pieces) > 1 else None
-        results = []
-        for piece in pieces:
-            with (
-                torch.enable_grad(),
-                contextlib.nullcontext() if self._descent.stepped else BroadcastCheck(piece),
-            ):
-                results.append(self._evaluate(piece, whole))
-            trained = [p for group in self.objective.optimizer.param_groups for p in group["params"]]
-            if not results[-1]["loss"].requires_grad and any(p.requires_grad for p in trained):
-                raise GraftError("The loss does not depend on any parameter. Call the module inside `loss`.")
-            self._descent.backward(results[-1]["loss"])
+        results = self.spread(pieces, whole) if self.spread else [self.gradient(piece, whole) for piece in pieces]
         joins = {"priority": _joined, "row_loss": _joined, "stop": lambda parts: torch.stack(parts).any()}
         reduced = {
             name: tree.gather(joins.get(name, _added), [result[name] for result in results]) for name in results[0]
         }
         return self._record(self._descent.step(reduced))
+
+    def gradient(self, piece: Batch, whole: Tensor | None) -> dict[str, Any]:
+        """Add a piece's share to the parameters' gradients. Returns its reduced loss."""
+        with torch.enable_grad(), contextlib.nullcontext() if self._checked else BroadcastCheck(piece):
+            reduced = self._evaluate(piece, whole)
+        self._checked = True
+        if not reduced["loss"].requires_grad and any(p.requires_grad for p in self.objective.parameters):
+            raise GraftError("The loss does not depend on any parameter. Call the module inside `loss`.")
+        self._descent.backward(reduced["loss"])
+        return reduced
 
     def _evaluate(self, batch: Any, whole: Tensor | None = None) -> dict[str, Any]:
         batch = gathered(batch)

@@ -103,8 +103,7 @@ class PettingZooCollector(graftrl.Collector):
                 columns, module[name], self.context, ledger.discounted
             )
         self.steps += arena.steps - before
-        self._episodes += len(arena.finished)
-        self._recent.extend(arena.finished)
+        self.count_episodes(arena.finished)
         arena.finished.clear()
         return rollouts
 
@@ -123,6 +122,13 @@ class PettingZooCollector(graftrl.Collector):
             arena.play(episodes=episodes)
         played = arena.finished
         return MultiEvaluation([e.combined for e in played], [e.length for e in played], _by_policy(played))
+
+    def count_episodes(self, episodes: list[Episode]) -> None:
+        self._episodes += len(episodes)
+        self._recent.extend(episodes)
+
+    def inherit(self, state: dict[str, Any]) -> None:
+        self._pool.load_state_dict(state["pool"])
 
     def metrics(self) -> dict[str, Any]:
         recent = self._recent
@@ -146,7 +152,7 @@ class PettingZooCollector(graftrl.Collector):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._random.load_state_dict(state["random"])
-        self._pool.load_state_dict(state["pool"])
+        self.inherit(state)
         self._episodes = state["episodes"]
         self._recent.clear()
         self._recent.extend(Episode(*episode) for episode in state["recent"])

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import torch
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
 import graftrl
 from graftrl import Batch, returns
@@ -44,12 +44,16 @@ class PPOLearner(graftrl.Learner):
 
     def prepare(self, rollout: Batch) -> Batch:
         value, next_value = returns.values(self.module, rollout)
-        advantage = returns.gae(rollout, value, next_value, self.config.gae_lambda)
-        columns = {"value": value, "advantage": advantage, "returns": value + advantage}
+        columns = {"value": value} | self.estimate(rollout, value, next_value)
         if self.config.standardize_advantages:
             # Over the rollout, not each batch, so that the loss does not depend on how the rows are split.
-            columns["advantage"] = graftrl.standardize(advantage, rollout["weight"])
+            columns["advantage"] = graftrl.standardize(columns["advantage"], rollout["weight"])
         return rollout | columns
+
+    def estimate(self, rollout: Batch, value: Tensor, next_value: Tensor) -> Batch:
+        """Each row's `advantage`, and the `returns` that the critic learns."""
+        advantage = returns.gae(rollout, value, next_value, self.config.gae_lambda)
+        return {"advantage": advantage, "returns": value + advantage}
 
     def loss(self, batch: Batch) -> graftrl.Loss:
         config, outputs = self.config, self.module(batch)

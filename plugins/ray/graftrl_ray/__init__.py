@@ -1,0 +1,5 @@
+"""Workers and data-parallel learners on Ray, and asynchronous collection with V-trace."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

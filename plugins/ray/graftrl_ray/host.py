@@ -1,0 +1,36 @@
+"""`Host`: the Ray actor. It holds one worker or learner, and calls its methods."""
+
+import contextlib
+import logging.handlers
+import os
+import pickle
+import sys
+from typing import Any
+
+
+class Host:
+    def __init__(self) -> None:
+        self._resident: Any = None
+        self._notices = logging.handlers.BufferingHandler(sys.maxsize)
+        logger = logging.getLogger("graftrl")
+        logger.addHandler(self._notices)
+        logger.propagate = False
+
+    def settle(self, path: list[str], folder: str, home: str | None, maker: bytes) -> tuple[None, list[str]]:
+        """Make the resident, which finds modules and files as the run's process does, if this machine has them."""
+        sys.path += [entry for entry in path if entry not in sys.path]
+        with contextlib.suppress(OSError):
+            os.chdir(folder)
+        if home is not None:
+            os.environ["HOME"] = home
+        self._resident = pickle.loads(maker)()
+        return self._reply(None)
+
+    def call(self, method: str, *arguments: Any) -> tuple[Any, list[str]]:
+        """The method's result, and what graftrl had to tell the user meanwhile."""
+        return self._reply(getattr(self._resident, method)(*arguments))
+
+    def _reply(self, result: Any) -> tuple[Any, list[str]]:
+        notices = [record.getMessage() for record in self._notices.buffer]
+        self._notices.flush()
+        return result, notices
