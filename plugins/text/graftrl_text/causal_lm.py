@@ -18,8 +18,11 @@ import graftrl
 from graftrl import Batch, GraftError
 from graftrl_text import loading, packing
 from graftrl_text.chat import Chat
-from graftrl_text.generation import Reply, Sampler
+from graftrl_text.generation import Reply, Sampler, tempered
 from graftrl_text.packing import Tokens
+
+BUSY_CPU_TOKENS = 256
+"""A pass of this many tokens keeps a CPU busy. A longer one only adds to the attention and the memory."""
 
 
 def text_spaces(system_prompt: str | None = None) -> graftrl.Spaces:
@@ -101,6 +104,9 @@ class CausalLM(graftrl.RLModule):
         for parameter in self.trained().values():
             parameter.data = parameter.data.float()  # A step is far smaller than bfloat16 can resolve.
         self.model.eval()
+        embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        if self.device.type == "cpu" and type(embedding) is torch.nn.Embedding and embedding.weight is head.weight:
+            embedding.sparse = True  # Its few rows are added to the head's gradient, and not to a table of zeros first.
         self.chat = Chat(loading.load_tokenizer(self._tokenizer_source()), self.model, config.chat_template)
         self.shares_prompts = config.share_prompts and packing.takes_trees(self.model.config)
         positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
@@ -130,8 +136,8 @@ class CausalLM(graftrl.RLModule):
         if len(rows):
             # The logits for a token are those of the position before it.
             logits, which = self._logits(_sequences(batch), rows, batch["obs_length"][rows] + steps - 1)
-            logits = logits.float() if self.config.temperature == 1 else logits.float() / self.config.temperature
-            log_prob[rows, steps] = logits.log_softmax(-1)[which, batch["action"][rows, steps]]
+            every = tempered(logits, self.config.temperature).log_softmax(-1)
+            log_prob[rows, steps] = every[which, batch["action"][rows, steps]]
         return {"log_prob": log_prob}
 
     def _logits(self, sequences: list[Tokens], rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -153,7 +159,9 @@ class CausalLM(graftrl.RLModule):
 
     def micro_batches(self, batch: Batch) -> Iterator[slice]:
         """Runs of rows that each fit `micro_batch_tokens`."""
-        return packing.runs(_sequences(batch), self.config.micro_batch_tokens, self.shares_prompts)
+        budget = self.config.micro_batch_tokens
+        enough = BUSY_CPU_TOKENS if self.device.type == "cpu" else budget
+        return packing.runs(_sequences(batch), budget, self.shares_prompts, enough)
 
     def check_fits(self, prompt: Tokens, where: str) -> None:
         """Refuse a prompt that leaves no room for a whole reply."""

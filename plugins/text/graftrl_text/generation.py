@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from graftrl import GraftError
-from graftrl_text import packing
+from graftrl_text import decoding, packing
 from graftrl_text.packing import Tokens
 
 
@@ -19,6 +19,10 @@ class Reply:
     tokens: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     finished: bool = False
+
+
+def tempered(logits: Tensor, temperature: float) -> Tensor:
+    return logits.float() if temperature == 1 else logits.float() / temperature
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,10 @@ class Sampler:
     def replies(self, contexts: Sequence[Tokens], limits: Sequence[int]) -> list[Reply]:
         """A reply to each context, of at most its limit of tokens."""
         replies: dict[int, Reply] = {}
-        for batch in self._batches(contexts):
-            sampled = self._sample([contexts[i] for i in batch], [limits[i] for i in batch])
-            replies.update(zip(batch, sampled, strict=True))
+        with decoding.weights_first(self.model):
+            for batch in self._batches(contexts):
+                sampled = self._sample([contexts[i] for i in batch], [limits[i] for i in batch])
+                replies.update(zip(batch, sampled, strict=True))
         return [replies[i] for i in range(len(contexts))]
 
     def _batches(self, contexts: Sequence[Tokens]) -> Iterator[list[int]]:
@@ -75,15 +80,15 @@ class Sampler:
             logits = self.model(input_ids=tokens, cache=cache, use_cache=True, **inputs).logits[:, -1]
 
     def _draw(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        log_probs = (logits.float() / self.temperature).log_softmax(-1)
+        probabilities = tempered(logits, self.temperature).softmax(-1)
         if self.greedy:
-            tokens = log_probs.argmax(-1, keepdim=True)
+            tokens = probabilities.argmax(-1, keepdim=True)
         else:
             # One random number a row, where `multinomial` draws one for every token of the vocabulary.
-            cumulative = log_probs.exp().cumsum(-1, dtype=torch.float64)
+            cumulative = probabilities.double().cumsum_(-1)
             point = torch.rand_like(cumulative[:, -1:]) * cumulative[:, -1:]
             tokens = torch.searchsorted(cumulative, point, right=True).clamp(max=logits.shape[-1] - 1)
-        chosen = log_probs.gather(-1, tokens).squeeze(-1)
+        chosen = probabilities.gather(-1, tokens).squeeze(-1).log()
         if chosen.isnan().any():
             raise GraftError("The model's outputs are NaN. If training did this, go on from before with a lower lr.")
         return tokens, chosen
@@ -98,10 +103,12 @@ class Sampler:
             outputs = self.model(**tree.inputs(self.model.dtype, device), use_cache=True, logits_to_keep=ends)
             logits.append(outputs.logits[0, rows])
             dealt.append((outputs.cache, packing.padded(tree.paths, torch.long, device, width)))
-        for depth, layer in enumerate(outputs.cache.layers):
-            for name in ("keys", "values"):
-                held = [getattr(cache.layers[depth], name)[0, :, places].transpose(0, 1) for cache, places in dealt]
-                setattr(layer, name, torch.cat(held))
+
+        def by_row(depth: int, name: str) -> Tensor:
+            return torch.cat([getattr(cache.layers[depth], name)[0, :, at].transpose(0, 1) for cache, at in dealt])
+
+        for depth in range(len(outputs.cache.layers)):
+            outputs.cache.layers[depth] = decoding.RoomyLayer(by_row(depth, "keys"), by_row(depth, "values"))
         lengths = torch.tensor([[len(context)] for context in contexts], device=device)
         mask = torch.arange(width, device=device) < lengths
         return torch.cat(logits), outputs.cache, {"attention_mask": mask, "position_ids": lengths - 1}

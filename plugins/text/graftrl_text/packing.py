@@ -1,5 +1,6 @@
 """Token sequences as one row in which every shared beginning appears once: a tree, with a mask to match."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,9 @@ TREE_MODELS = frozenset(
     ("gemma", "gpt2", "gpt_neox", "granite", "llama", "mistral", "olmo2", "phi", "phi3", "qwen2", "qwen3", "smollm3")
 )
 """Architectures that take order from the mask and the positions alone. The tests check each."""
+
+LITTLE_SHARED = 1 / 8
+"""The share of a tree that may be computed again for the sake of smaller ones."""
 
 
 def takes_trees(config: Any) -> bool:
@@ -64,14 +68,19 @@ class Tree:
         }
 
 
-def runs(sequences: Sequence[Tokens], budget: int, as_trees: bool) -> Iterator[slice]:
-    """Neighbouring sequences that together take at most `budget` tokens. A longer one raises it to its length."""
+def runs(sequences: Sequence[Tokens], budget: int, as_trees: bool, enough: int = sys.maxsize) -> Iterator[slice]:
+    """Neighbouring sequences that together take at most `budget` tokens. A longer one raises it to its length.
+
+    A tree of `enough` tokens ends sooner, at a sequence that shares little of it.
+    """
     start, longest, tree = 0, 0, Tree()
     for end, sequence in enumerate(sequences):
-        longest = max(longest, len(sequence))
+        longest, before = max(longest, len(sequence)), len(tree)
         if as_trees:
             tree.add(sequence)
-        if (len(tree) if as_trees else longest * (end + 1 - start)) > max(budget, longest):
+        shared = before + len(sequence) - len(tree)
+        apart = before >= enough and len(sequence) > shared and shared <= LITTLE_SHARED * before
+        if apart or (len(tree) if as_trees else longest * (end + 1 - start)) > max(budget, longest):
             yield slice(start, end)
             start, longest, tree = end, len(sequence), Tree([sequence] * as_trees)
     if sequences:

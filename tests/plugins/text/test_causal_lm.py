@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from graftrl import GraftError
-from graftrl_text import CausalLM, packing
+from graftrl_text import CausalLM, decoding, packing
 from graftrl_text.episodes import Episode, as_rollout
 from graftrl_text.generation import Reply
 
@@ -40,13 +40,18 @@ def one_at_a_time(model, batch):
         *((kind, FULL_ATTENTION.get(kind, {}), True) for kind in sorted(packing.TREE_MODELS)),
         ("llama", {"attn_implementation": "eager"}, True),
         ("gpt2", {"attn_implementation": "eager", "max_position_embeddings": 16}, True),
+        ("llama", {"tie_word_embeddings": True, "attention_bias": True}, True),
         ("mistral", {"sliding_window": 3}, False),
         ("llama", GROWING_ROPE, False),
         ("bloom", {"head_dim": ...}, False),
     ],
 )
-def test_sampling_and_scoring_agree_with_plain_passes(tiny, kind, changes, shares):
+def test_sampling_and_scoring_agree_with_plain_passes(tiny, kind, changes, shares, monkeypatch):
+    monkeypatch.setattr(decoding, "SPARE_TOKENS", 2)  # So that the cache runs out of room, and grows.
     module = CausalLM(**tiny(kind, **changes), max_reply_tokens=8)
+    for name, parameter in module.named_parameters():
+        if name.endswith("bias"):
+            parameter.data = torch.linspace(-0.1, 0.1, len(parameter))  # They begin at 0, which would hide them.
     assert module.shares_prompts is shares
     batch = sampled_batch(module)
     assert len(batch["sampled"].sum(1).unique()) > 1  # Some replies have left the batch early.
@@ -85,6 +90,12 @@ def test_runs_keep_to_the_token_budget(as_trees):
     sequences = [[1, 2, 3], [1, 2, 4], [1, 2, 5], [6] * 9, [7], [8]]
     found = [(run.start, run.stop) for run in packing.runs(sequences, 6, as_trees)]
     assert found == [*([(0, 3)] if as_trees else [(0, 2), (2, 3)]), (3, 4), (4, 6)]
+
+
+def test_a_tree_that_is_large_enough_ends_where_little_is_shared():
+    groups = [[0, *[prompt] * 8, reply] for prompt in (1, 2, 3) for reply in (4, 5, 6)]
+    assert [(run.start, run.stop) for run in packing.runs(groups, 100, True, enough=8)] == [(0, 3), (3, 6), (6, 9)]
+    assert [(run.start, run.stop) for run in packing.runs(groups, 100, True, enough=13)] == [(0, 6), (6, 9)]
 
 
 def with_logits(module, logits):
