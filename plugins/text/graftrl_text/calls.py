@@ -4,10 +4,12 @@ import asyncio
 import inspect
 import queue
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import cloudpickle
@@ -17,6 +19,7 @@ from graftrl import GraftError
 ASYNC_CALLS = 64
 """Async calls in progress at once, unless `workers` says otherwise."""
 TIMED_WORKERS = 2
+_NOT_THE_USERS = (__package__, "asyncio", "concurrent.futures")
 
 Arguments = tuple[Any, ...]
 
@@ -27,6 +30,10 @@ class Failure:
 
     status: Literal["error", "timeout"]
     reason: str
+
+    def info(self) -> dict[str, Any]:
+        """What the result of an unscored step says."""
+        return {"status": self.status, "error": self.reason, "rewards": {}}
 
 
 class Caller:
@@ -60,7 +67,7 @@ class Caller:
                 try:
                     async with asyncio.timeout(self.timeout) as limit:
                         return await start(call)
-                except Exception as error:
+                except (Exception, SystemExit) as error:  # The latter would stop the loop, and leave us waiting.
                     return self._timed_out() if limit.expired() else _failed(error)
 
         async def each() -> list[Any]:
@@ -122,11 +129,11 @@ def _install(pickled: bytes) -> None:
 
 
 def _call_installed(arguments: Arguments) -> Any:
-    def call() -> Any:
+    try:
         value = _installed[0](*arguments)
         return asyncio.run(value) if inspect.iscoroutine(value) else value
-
-    return _guarded(call, ())
+    except (Exception, SystemExit) as error:  # The latter would be raised again in the caller, and end it.
+        return _failed(error)
 
 
 def _guarded(function: Callable[..., Any], arguments: Arguments) -> Any:
@@ -136,8 +143,12 @@ def _guarded(function: Callable[..., Any], arguments: Arguments) -> Any:
         return _failed(error)
 
 
-def _failed(error: Exception) -> Failure:
-    return Failure("error", f"{type(error).__name__}: {error}")
+def _failed(error: BaseException) -> Failure:
+    """It says in which line of the user's code the error came up, since no traceback is shown."""
+    frames = traceback.walk_tb(error.__traceback__)
+    theirs = ((frame, line) for frame, line in frames if frame.f_globals.get("__package__") not in _NOT_THE_USERS)
+    place = next((f" ({Path(frame.f_code.co_filename).name}, line {line})" for frame, line in theirs), "")
+    return Failure("error", f"{type(error).__name__}: {error}{place}")
 
 
 def _run_loop(loop: asyncio.AbstractEventLoop) -> None:

@@ -21,7 +21,7 @@ from graftrl_text.dataset import Dataset, Order
 from graftrl_text.episodes import Episode
 from graftrl_text.multi_step import MultiStepEnv
 from graftrl_text.single_step import SingleStepEnv
-from graftrl_text.task import DATASET_SETTINGS, SCORING_SETTINGS, Start, Task, is_single_step
+from graftrl_text.task import CALLING_SETTINGS, DATASET_SETTINGS, SCORING_SETTINGS, Start, Task, is_single_step
 
 TIE_WINDOW = 40
 TIE_SHARE = 0.9
@@ -95,9 +95,9 @@ class TextCollector(graftrl.Collector):
         reward_fn: graftrl.Reference | None = None
         """A function of the reply and the row, to a number, named parts, or None for unscored."""
         timeout: Annotated[float, Field(gt=0)] | None = None
-        """Seconds after which a call of the verifier or the reward_fn is stopped."""
+        """Seconds after which a call of the verifier, the reward_fn or an env's `respond` is stopped."""
         workers: graftrl.Count | None = None
-        """Calls of the verifier or the reward_fn to run side by side."""
+        """Such calls to run side by side. Write it as collector.workers."""
 
         @pydantic.field_validator("data", "eval_data", "env")
         @classmethod
@@ -130,6 +130,8 @@ class TextCollector(graftrl.Collector):
             unused: dict[str, str] = {}
             if not is_single_step(self.env):
                 unused |= dict.fromkeys(SCORING_SETTINGS, "the env gives the rewards")
+                if isinstance(self.env, SingleStepEnv):
+                    unused |= dict.fromkeys(CALLING_SETTINGS, "the env is made already")
                 if self.data is None:
                     reading = {*DATASET_SETTINGS, "min_rows"} - {"system_prompt"}
                     unused |= dict.fromkeys(reading, "there is no `data` to read")
@@ -164,7 +166,7 @@ class TextCollector(graftrl.Collector):
 
     @property
     def rollouts(self) -> int:
-        return self.steps // (self.config.prompts_per_step * self.config.steps_per_rollout)
+        return self.steps // self.steps_in_rollout()
 
     def check_prompts(self, module: CausalLM) -> None:
         """Refuse a prompt that is too long now, rather than when it comes up."""
@@ -177,17 +179,27 @@ class TextCollector(graftrl.Collector):
     def collect(self, module: graftrl.RLModule) -> Batch:
         """`[group_size, prompts]`: each column is a group. `steps` counts the prompts."""
         config, train = self.config, self.task.train
-        count = config.prompts_per_step * config.steps_per_rollout
+        count = self.steps_in_rollout()
         self._order.position = self.steps
         problems = [train[index] for index in self._order.take(count)] if train else [None] * count
         starts = [(problem, self.context.seed(f"episode {self.steps + i}")) for i, problem in enumerate(problems)]
-        self.latest = self._play(module, [start for start in starts for _ in range(config.group_size)], False)
-        if not self.steps and all(episode.error for episode in self.latest):
-            raise GraftError(f"No reply could be scored: {self.latest[0].error}")
+        played = self._play(module, [start for start in starts for _ in range(config.group_size)], False)
+        if not self.steps and all(episode.error for episode in played):
+            raise GraftError(f"No reply could be scored: {played[0].error}")
         self.steps += count
-        self._unreported += self.latest
+        self.count_episodes(played)
+        return playing.as_rollout(played, config.group_size, self.context.device)
+
+    def count_episodes(self, episodes: list[Episode]) -> None:
+        self.latest = episodes
+        self._unreported += episodes
         self._watch_ties()
-        return playing.as_rollout(self.latest, config.group_size, self.context.device)
+
+    def steps_in_rollout(self) -> int:
+        return self.config.prompts_per_step * self.config.steps_per_rollout
+
+    def settings_for(self, steps: int) -> dict[str, Any]:
+        return {"prompts_per_step": steps, "steps_per_rollout": 1}
 
     def _play(self, module: graftrl.RLModule, starts: Sequence[Start], deterministic: bool) -> list[Episode]:
         if not isinstance(module, CausalLM):

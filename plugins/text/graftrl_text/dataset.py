@@ -3,7 +3,7 @@
 import json
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,7 +59,7 @@ class Dataset:
         self._problems: list[Problem] = []
         self.skipped = 0
         first = ""
-        for where, row in readers.read(source, self._questions):
+        for where, row in readers.read(source, self._questions, answer_column if needs_answer else None):
             try:
                 self._problems.append(self._problem(row, where))
             except GraftError as error:
@@ -77,6 +77,9 @@ class Dataset:
 
     def __getitem__(self, index: int) -> Problem:
         return self._problems[index]
+
+    def __iter__(self) -> Iterator[Problem]:
+        return iter(self._problems)
 
     def _problem(self, row: Any, where: str) -> Problem:
         if isinstance(row, readers.Unreadable):

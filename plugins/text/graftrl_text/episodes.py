@@ -35,20 +35,21 @@ class Episode:
     @property
     def reward(self) -> float | None:
         scored = [result.reward for result in self.results if result.reward is not None]
-        return math.fsum(scored) if scored else None
+        return math.fsum(scored) if scored and not self.error else None
 
     @property
     def parts(self) -> dict[str, float]:
         """Each named part of the reward, summed over the turns."""
         parts: dict[str, float] = {}
-        for result in self.results:
+        for result in [] if self.error else self.results:
             for name, value in result.info["rewards"].items():
                 parts[name] = parts.get(name, 0) + value
         return parts
 
     @property
     def error(self) -> str | None:
-        return self.results[-1].info.get("error")
+        """Why its last step went unscored, which leaves all of it unscored."""
+        return self.results[-1].info.get("error") if self.results else None
 
     def record(self) -> dict[str, Any]:
         """For people to read."""

@@ -38,7 +38,7 @@ class GRPO(graftrl.Algorithm):
         """Rollouts between the groups that are written to samples.jsonl."""
 
         def unused(self) -> dict[str, str]:
-            unused = {"gamma": "an episode's rewards are added up"}
+            unused = super().unused() | {"gamma": "an episode's rewards are added up"}
             return unused if self.accelerate != "on" else unused | {"accelerate": "language models run eagerly"}
 
     config: Config

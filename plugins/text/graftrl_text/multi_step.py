@@ -1,8 +1,11 @@
 """`MultiStepEnv`: a conversation, with a reward for each reply."""
 
 import abc
+import asyncio
 import copy
+import inspect
 import random
+from collections.abc import Awaitable
 from typing import Any
 
 from graftrl import GraftError
@@ -41,8 +44,11 @@ class MultiStepEnv(abc.ABC):
         return self.problem.messages
 
     @abc.abstractmethod
-    def respond(self, reply: str) -> tuple[Any, Any, bool]:
-        """The env's next text or messages, the reward (a number, named parts, or None), and whether it is over."""
+    def respond(self, reply: str) -> tuple[Any, Any, bool] | Awaitable[tuple[Any, Any, bool]]:
+        """The env's next text or messages, the reward (a number, named parts, or None), and whether it is over.
+
+        It may be async.
+        """
 
     def reset(self, seed: int | None = None, problem: Problem | None = None) -> Observation:
         if not (isinstance(self.max_steps, int) and self.max_steps >= 1):
@@ -55,13 +61,24 @@ class MultiStepEnv(abc.ABC):
         return Observation(copy.deepcopy(self.history))
 
     def step(self, reply: str) -> StepResult:
+        response = self._response(reply)
+        return self._result(asyncio.run(response) if inspect.iscoroutine(response) else response)
+
+    async def step_async(self, reply: str) -> StepResult:
+        """`step`, for an async `respond` where an event loop is running already."""
+        response = self._response(reply)
+        return self._result(await response if inspect.isawaitable(response) else response)
+
+    def _response(self, reply: str) -> Any:
         if not self._running:
             raise GraftError("No episode is running. Call `reset` first.")
         if not isinstance(reply, str):
             raise GraftError(f"A reply must be text, not {reply!r:.80}.")
         self.history.append({"role": "assistant", "content": reply})
         self.steps += 1
-        response = self.respond(reply)
+        return self.respond(reply)
+
+    def _result(self, response: Any) -> StepResult:
         if not (isinstance(response, tuple) and len(response) == 3):
             raise GraftError(f"`respond` must return (message, reward, over), not {response!r:.80}.")
         message, reward, terminated = response

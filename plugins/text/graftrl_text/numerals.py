@@ -23,6 +23,12 @@ def numbers(text: str) -> list[Decimal]:
     return [_value(match) for match in NUMBER.finditer(text)]
 
 
+def bare_number(text: str) -> Decimal | None:
+    """The value of a text that is one number, perhaps with a sign of currency before it and a full stop after."""
+    match = NUMBER.fullmatch(text.strip().removeprefix("\\$").lstrip("$€£").removesuffix("."))
+    return value if match and (value := _value(match)).is_finite() else None
+
+
 def _value(match: re.Match[str]) -> Decimal:
     value = Decimal(match["top"] or re.sub(r"[{,}]", "", match["digits"]) + (match["exponent"] or ""))
     if divisor := match["bottom"] or match["divisor"]:

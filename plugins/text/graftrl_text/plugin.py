@@ -6,6 +6,8 @@ import typer
 import graftrl
 from graftrl import cli
 
+graftrl_api = 1
+
 
 @graftrl.hookimpl
 def graftrl_parts() -> dict[str, dict[str, str]]:

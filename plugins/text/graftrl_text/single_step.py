@@ -98,7 +98,7 @@ class SingleStepEnv:
                 raise GraftError(f"A reply must be text, not {reply!r:.80}.")
         answers = self._extract([(reply,) for reply in replies]) if self.verifies else [None] * len(replies)
         verdicts = self._verdicts(answers, problems)
-        given = self._rewards(replies, [copy.deepcopy(problem.row) for problem in problems])
+        given = self._rewards(replies, problems)
         return list(map(_result, problems, answers, verdicts, given))
 
     def _verdicts(self, answers: Sequence[Any], problems: Sequence[Problem]) -> list[Any]:
@@ -108,13 +108,14 @@ class SingleStepEnv:
             if problem.answer is None:
                 raise GraftError(f"There is no gold answer in {problem.where}, which the verifier needs.")
         pairs = [(answer, problem.answer) for answer, problem in zip(answers, problems, strict=True)]
-        judged = iter(self._verify([pair for pair in pairs if not isinstance(pair[0], Failure | None)]))
+        judged = iter(_judge(self._verify, [pair for pair in pairs if not isinstance(pair[0], Failure | None)]))
         verdicts = [(answer or False) if isinstance(answer, Failure | None) else next(judged) for answer in answers]
         return list(map(_verdict, verdicts))
 
-    def _rewards(self, replies: Sequence[str], rows: list[dict[str, Any]]) -> list[Any]:
-        if self._reward is None or not rows:
-            return [None] * len(rows)
+    def _rewards(self, replies: Sequence[str], problems: Sequence[Problem]) -> list[Any]:
+        if self._reward is None or not problems:
+            return [None] * len(problems)
+        rows = [copy.deepcopy(problem.row) for problem in problems]
         if not getattr(self._reward.function, "batched", False):
             return self._reward(list(zip(replies, rows, strict=True)))
         (given,) = self._reward([(list(replies), rows)])
@@ -136,6 +137,17 @@ class SingleStepEnv:
         self.close()
 
 
+def _judge(verify: Caller, pairs: list[tuple[Any, ...]]) -> list[Any]:
+    if not isinstance(verifier := verify.function, verifiers.Bundled):
+        return verify(pairs)
+    pairs = [(str(answer), gold) for answer, gold in pairs]
+    distinct = list(dict.fromkeys(pairs))
+    verdicts = dict(zip(distinct, Caller(verifier.shortcut or verifier)(distinct), strict=True))
+    slow = [pair for pair in distinct if verdicts[pair] is None]
+    verdicts.update(zip(slow, verify(slow), strict=True))
+    return [verdicts[pair] for pair in pairs]
+
+
 def _verdict(given: Any) -> bool | Failure:
     if isinstance(given, Failure):
         return given
@@ -154,7 +166,7 @@ def _result(problem: Problem, answer: Any, verdict: bool | Failure | None, given
         parts, given = {}, Failure("error", str(error))
     for failure in (verdict, given):
         if isinstance(failure, Failure):
-            return StepResult(None, info | {"status": failure.status, "error": failure.reason, "rewards": {}})
+            return StepResult(None, info | failure.info())
     if isinstance(verdict, bool):
         parts = {"correct": float(verdict)} | parts
         status = "success" if verdict else "failure"

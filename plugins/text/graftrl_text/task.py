@@ -11,12 +11,14 @@ from typing import Any
 from graftrl import GraftError, notify
 from graftrl_text.dataset import Dataset, Problem
 from graftrl_text.episodes import Respond
-from graftrl_text.messages import Messages, StepResult
+from graftrl_text.messages import Messages
 from graftrl_text.multi_step import MultiStepEnv
 from graftrl_text.single_step import SingleStepEnv
+from graftrl_text.turns import Turns
 
 DATASET_SETTINGS = ("question_column", "answer_column", "answer_extractor", "system_prompt", "strict")
-SCORING_SETTINGS = ("extractor", "verifier", "reward_fn", "timeout", "workers")
+SCORING_SETTINGS = ("extractor", "verifier", "reward_fn")
+CALLING_SETTINGS = ("timeout", "workers")
 MOST_HELD_OUT = 200
 
 Start = tuple[Problem | None, int]
@@ -36,15 +38,17 @@ class Task:
         env = config.env
         options = {name: getattr(config, name) for name in DATASET_SETTINGS}
         if is_single_step(env):
-            scoring = (
-                {name: getattr(config, name) for name in SCORING_SETTINGS} | options | {"min_rows": config.min_rows}
+            names, fields = (
+                (*DATASET_SETTINGS, *SCORING_SETTINGS, *CALLING_SETTINGS, "min_rows"),
+                type(config).model_fields,
             )
-            defaults = type(config).model_fields
-            given = {name: value for name, value in scoring.items() if value != defaults[name].default}
+            given = {name: value for name in names if (value := getattr(config, name)) != fields[name].default}
             kind: Any = env or SingleStepEnv
             env = kind(*[config.data] * (config.data is not None), **given, **config.env_kwargs)
         elif callable(env):
             env = env(**config.env_kwargs)
+            if isinstance(env, SingleStepEnv) and (config.timeout or config.workers):
+                raise GraftError("`timeout` and `workers` would have no effect here. Give them to the SingleStepEnv.")
         self._single = env if isinstance(env, SingleStepEnv) else None
         if self._single is not None:
             if config.data is not None and not is_single_step(config.env):
@@ -52,6 +56,7 @@ class Task:
             dataset: Dataset | None = self._single.dataset
         elif isinstance(env, MultiStepEnv):
             dataset = None if config.data is None else _dataset(config.data, options | {"min_rows": config.min_rows})
+            self._turns = Turns(type(env), config.timeout, config.workers)
             if env is not config.env:
                 env.close()
         else:
@@ -60,11 +65,10 @@ class Task:
         if dataset is not None:
             self.system_prompt = dataset.options["system_prompt"] or self.system_prompt
             options = dataset.options
-        self.train: list[Problem] = [] if dataset is None else [dataset[i] for i in range(len(dataset))]
+        self.train: list[Problem] = [] if dataset is None else list(dataset)
         self.held_out: list[Problem] = []
         if config.eval_data is not None:
-            dataset = _dataset(config.eval_data, options)
-            self.held_out = [dataset[i] for i in range(len(dataset))]
+            self.held_out = list(_dataset(config.eval_data, options))
             asked = set(map(_fingerprint, self.train))
             if shared := sum(_fingerprint(problem) in asked for problem in self.held_out):
                 notify(f"{shared:,} of the {len(self.held_out):,} questions in eval_data are in the training data too.")
@@ -84,12 +88,9 @@ class Task:
         with contextlib.ExitStack() as stack:
             envs = [stack.enter_context(contextlib.closing(self._new_env())) for _ in starts]
 
-            def respond(replies: dict[int, str]) -> list[StepResult]:
-                return [envs[index].step(reply) for index, reply in replies.items()]
-
             yield (
                 [env.reset(seed, problem).messages for env, (problem, seed) in zip(envs, starts, strict=True)],
-                respond,
+                lambda replies: self._turns([envs[index] for index in replies], list(replies.values())),
             )
 
     def _new_env(self) -> MultiStepEnv:
@@ -99,8 +100,7 @@ class Task:
         return env
 
     def close(self) -> None:
-        if self._single is not None:
-            self._single.close()
+        (self._turns if self._single is None else self._single).close()
 
 
 def _dataset(source: Any, options: dict[str, Any]) -> Dataset:

@@ -1,14 +1,12 @@
 """Verifiers judge an answer. One is any function, plain or async, from `(answer, gold)` to whether they agree."""
 
-import functools
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
 from graftrl_text import naming
-from graftrl_text.numerals import NUMBER, numbers
+from graftrl_text.numerals import NUMBER, bare_number, numbers
 
 Verifier = Callable[[str, str], Any]
 
@@ -16,18 +14,22 @@ TOLERANCE = 1e-6
 
 
 @dataclass(frozen=True)
-class _Bundled:
+class Bundled:
+    """A verifier that depends on its two texts alone, so an env judges a repeated pair once."""
+
     agree: Verifier
     setting: str | None
     timeout: float | None = None
     """Seconds that it may take, unless the env has its own timeout."""
+    shortcut: Verifier | None = None
+    """Judges what is quick to judge, and gives None for what needs a worker. By default all is quick."""
 
     def __call__(self, answer: str, gold: str) -> bool:
         return bool(self.agree(answer, gold))
 
     def warm_up(self) -> None:
         """Import what it needs, which a worker does before the clock starts."""
-        self("1", "1")
+        self("x", "1")
 
 
 def exact(ignore_case: bool = False) -> Verifier:
@@ -38,7 +40,7 @@ def exact(ignore_case: bool = False) -> Verifier:
     def words(text: str) -> list[str]:
         return (text.casefold() if ignore_case else text).split()
 
-    return _Bundled(lambda answer, gold: words(answer) == words(gold), None if ignore_case else "exact")
+    return Bundled(lambda answer, gold: words(answer) == words(gold), None if ignore_case else "exact")
 
 
 def numeric(tolerance: float = TOLERANCE) -> Verifier:
@@ -53,8 +55,9 @@ def numeric(tolerance: float = TOLERANCE) -> Verifier:
     def close(ours: Decimal, gold: Decimal) -> bool:
         if not (ours.is_finite() and gold.is_finite()) or abs(ours.adjusted()) > 100_000:
             return False
-        whole = tolerance <= TOLERANCE and ours == ours.to_integral_value() and gold == gold.to_integral_value()
-        return ours == gold if whole else abs(ours - gold) <= Decimal(tolerance) * abs(gold)
+        if tolerance <= TOLERANCE and _whole(ours, gold):
+            return ours == gold
+        return abs(ours - gold) <= Decimal(tolerance) * abs(gold)
 
     def agree(answer: str, gold: str) -> bool:
         ours, golds = numbers(answer), numbers(gold)
@@ -62,35 +65,32 @@ def numeric(tolerance: float = TOLERANCE) -> Verifier:
             raise ValueError(f"the gold answer {gold!r:.80} holds no number")
         return len(ours) == len(golds) and all(map(close, ours, golds))
 
-    return _Bundled(agree, "numeric" if tolerance == TOLERANCE else f"numeric:{tolerance}")
+    return Bundled(agree, "numeric" if tolerance == TOLERANCE else f"numeric:{tolerance}")
 
 
 def math() -> Verifier:
-    """Equal as mathematics written in LaTeX, by math-verify. It runs in workers, for at most 10 seconds."""
-    return _Bundled(_same_mathematics, "math", timeout=10)
+    """Equal as mathematics written in LaTeX, by math-verify. An env runs it in workers, for at most 10 seconds."""
+    return Bundled(_same_mathematics, "math", timeout=10, shortcut=_same_numerals)
 
 
 def _same_mathematics(answer: str, gold: str) -> bool:
-    import math_verify
+    if (verdict := _same_numerals(answer, gold)) is not None:
+        return verdict
+    from graftrl_text import mathematics
 
-    logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that its own timeout is off.
+    return mathematics.same(answer, gold)
 
-    def read(text: str) -> list[Any]:
-        # LaTeX alone, which has a grammar: math-verify's reader of plain expressions ends in `eval`.
-        latex = text if "$" in text.replace("\\$", "") or "\\(" in text or "\\[" in text else f"${text}$"
-        found: list[Any] = math_verify.parse(latex, [math_verify.LatexExtractionConfig()], parsing_timeout=None)
-        return found
 
-    if not (expected := read(gold)):
-        raise ValueError(f"the gold answer {gold!r:.80} cannot be read as LaTeX")
-    given = read(answer)
-    if gold.startswith(("[", "\\left[")) and given:
-        # math-verify takes a list of more than two items for a set.
-        ours, golds = (getattr(found[0], "_unsorted_args", None) for found in (given, expected))
-        if ours is not None and golds is not None:
-            same = functools.partial(math_verify.verify, timeout_seconds=None)
-            return len(ours) == len(golds) and all(map(same, golds, ours))
-    return bool(math_verify.verify(expected, given, timeout_seconds=None))
+def _same_numerals(answer: str, gold: str) -> bool | None:
+    """The verdict on two bare numbers that are equal, or whole. Rounding the others is math-verify's business."""
+    ours, golds = bare_number(answer), bare_number(gold)
+    if ours is None or golds is None:
+        return None
+    return ours == golds if ours == golds or _whole(ours, golds) else None
+
+
+def _whole(*values: Decimal) -> bool:
+    return all(value == value.to_integral_value() for value in values)
 
 
 def auto() -> Verifier:
@@ -102,7 +102,7 @@ def auto() -> Verifier:
             return any(same_number(match[0], gold) for match in list(NUMBER.finditer(answer))[-1:])
         return bool(same_text(answer.rstrip("."), gold.rstrip(".")))
 
-    return _Bundled(agree, "auto")
+    return Bundled(agree, "auto")
 
 
 NAMED: naming.Makers = {make.__name__: make for make in (auto, exact, numeric, math)}

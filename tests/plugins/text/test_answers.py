@@ -1,4 +1,6 @@
 import pytest
+import sympy
+from sympy.parsing import sympy_parser
 
 from graftrl import GraftError
 from graftrl_text import SingleStepEnv, extractors, verifiers
@@ -75,6 +77,13 @@ def test_a_long_degenerate_reply_is_judged_wrong(unit):
         ("math", "(2, 1)", "(1, 2)", False),
         ("math", "[3, 2, 1]", "[1, 2, 3]", False),
         ("math", "[1, 2, 3]", "[1, 2, 3]", True),
+        ("math", "[3, 2, 1]", "$[1, 2, 3]$", False),
+        ("math", "$18.00", "18", True),
+        ("math", "$3 + 4.", "7", True),
+        ("math", "1e3", "1,000", True),
+        ("math", "17", "18", False),
+        ("math", "0.333333", "1/3", True),
+        ("math", "x\n+ 1", "1 + x", True),
         ("math", r"\{2, 1\}", r"\{1, 2\}", True),
     ],
 )
@@ -90,8 +99,38 @@ def test_an_answer_is_never_run(setting, frame, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+def test_not_even_a_numeral_reaches_eval(monkeypatch):
+    verify, evaluated, evaluate = verifiers.math(), [], sympy_parser.eval_expr
+    verify.warm_up()
+    monkeypatch.setattr(
+        sympy_parser, "eval_expr", lambda code, *names: evaluated.append(code) or evaluate(code, *names)
+    )
+    assert verify(r"\sqrt{97531^2} + 2.5E1 + 50\%", "97556.5")
+    assert verify("-97,531", "0 - 97531")
+    assert evaluated == []
+    assert sympy.sympify("97531 + 1") == 97532  # Outside a comparison sympy is as it was, and the spy sees it.
+    assert "97531" in evaluated[0]
+
+
+def test_text_that_math_verify_gave_to_sympify_would_not_be_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("math_verify.verify", lambda *_, **__: sympy.sympify("open('ran', 'w')"))
+    with pytest.raises(ValueError, match="open"):
+        verifiers.math()("x", "7")
+    assert not list(tmp_path.iterdir())
+
+
+def test_bare_numbers_need_no_worker_and_a_repeated_answer_is_judged_once(monkeypatch):
+    sent = []
+    monkeypatch.setattr("graftrl_text.calls.Caller._in_worker", lambda _, pair: sent.append(pair) or True)
+    env = SingleStepEnv([{"question": "?", "answer": "7"}], verifier="math")
+    env.reset(4)
+    assert [result.reward for result in env.step(["3 + 4", "8", "7.0", "3 + 4"])] == [1, 0, 1, 1]
+    assert sent == [("3 + 4", "7")]
+
+
 def test_the_math_verifier_is_stopped_on_an_answer_that_it_cannot_finish():
-    with SingleStepEnv([{"question": "?", "answer": "7"}], verifier="math", timeout=2, workers=1) as env:
+    with SingleStepEnv([{"question": "?", "answer": "7"}], verifier="math", timeout=1, workers=1) as env:
         env.reset(2)
-        right, endless = env.step(["14/2", "9^{9^{9^{9}}}"])
+        right, endless = env.step(["3 + 4", "9^{9^{9^{9}}}"])
     assert (right.reward, endless.info["status"]) == (1, "timeout")

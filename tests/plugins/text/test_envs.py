@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from graftrl import GraftError
-from graftrl_text import Dataset, SingleStepEnv, batched, extractors, verifiers
+from graftrl_text import Dataset, MultiStepEnv, SingleStepEnv, batched, extractors, verifiers
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 ROWS = [{"question": "2 + 2, please?", "answer": "Add them.\n#### 4"}, {"question": "Größe?", "answer": "1,200"}]
@@ -90,6 +90,14 @@ def test_a_comma_that_is_not_quoted_is_refused(tmp_path):
         Dataset(tmp_path / "rows.csv")
 
 
+@pytest.mark.parametrize("answer", ["0,125", "-3,25", "1 200", "12.345,500"])
+def test_a_spreadsheets_decimal_comma_is_refused_where_a_verifier_would_misread_it(answer, tmp_path):
+    (tmp_path / "rows.csv").write_text(f"question;Answer\nList?;1, 2\nHow much?;{answer}\n")
+    with pytest.raises(GraftError, match=r"line 3 .* one number or several"):
+        SingleStepEnv(tmp_path / "rows.csv")
+    assert Dataset(tmp_path / "rows.csv")[1].answer == answer
+
+
 def test_sampling_is_seeded_and_even():
     def asked(seed):
         env = SingleStepEnv([{"question": str(i), "answer": i} for i in range(7)], seed=seed)
@@ -155,17 +163,31 @@ def test_an_error_touches_its_row_alone():
     assert found == [(None, "error"), (1, "success"), (0, "failure")]
 
 
+def test_an_error_says_where_it_came_up():
+    (result,) = results_of(["x"], reward_fn=lambda reply, row: json.loads(reply))
+    assert result.info["error"].endswith(f"(test_envs.py, line {sys._getframe().f_lineno - 1})")
+
+
+def test_an_async_function_that_exits_touches_its_row_alone():
+    async def leave(reply, row):
+        return 1 if reply else sys.exit(1)
+
+    assert outcomes(["", "x"], reward_fn=leave) == [(None, "error"), (1, "scored")]
+
+
 def test_a_timeout_ends_the_process_and_a_crash_touches_one_row(tmp_path):
     def verifier(answer, gold):
         if answer == "crash":
             os._exit(1)
+        if answer == "exit":
+            sys.exit(1)
         if answer == "hang":
             (tmp_path / "pid").write_text(str(os.getpid()))
             sum(range(10**15))  # No signal gets into this.
         return answer == gold
 
-    found = outcomes(["hang", "4", "crash", "5"], verifier=verifier, timeout=2)
-    assert found == [(None, "timeout"), (1, "success"), (None, "error"), (0, "failure")]
+    found = outcomes(["hang", "4", "crash", "exit", "5"], verifier=verifier, timeout=1)
+    assert found == [(None, "timeout"), (1, "success"), (None, "error"), (None, "error"), (0, "failure")]
     assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
 
 
@@ -204,6 +226,21 @@ def test_the_envs_and_the_command_line_import_no_torch():
         "env.reset(); print(env.step('1')[0].reward, {'torch', 'transformers'} & sys.modules.keys())"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "1.0 set()\n"
+
+
+def test_an_async_respond_is_stepped_with_or_without_a_loop():
+    class Echo(MultiStepEnv):
+        def begin(self):
+            return "Speak."
+
+        async def respond(self, reply):
+            await asyncio.sleep(0)
+            return reply, len(reply), False
+
+    env = Echo(max_steps=2)
+    env.reset()
+    first, second = env.step("a"), asyncio.run(env.step_async("bc"))
+    assert (first.reward, first.done, second.observation.question, second.truncated) == (1, False, "bc", True)
 
 
 @pytest.fixture(scope="module")

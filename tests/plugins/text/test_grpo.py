@@ -1,7 +1,10 @@
+import asyncio
+import contextlib
 import json
 import runpy
 import statistics
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -9,8 +12,10 @@ import torch
 import transformers
 
 import graftrl
+import graftrl.testing
 from graftrl import GraftError
 from graftrl_text import CausalLM, MultiStepEnv, SingleStepEnv, extractors, verifiers
+from graftrl_text.turns import Turns
 from helpers import assert_same_state
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -217,6 +222,57 @@ def test_a_broken_reward_function_stops_the_run_and_leaves_its_folder_free(grpo,
             grpo(reward_fn=lambda reply, row: row["anser"], held_out=held_out, out=tmp_path).train()
 
 
+def test_a_respond_that_fails_or_hangs_ends_its_episode_alone():
+    class Tool(MultiStepEnv):
+        def begin(self):
+            self.total = 0
+            return "?"
+
+        def respond(self, reply):
+            self.total += int(reply)
+            time.sleep(1000 * (self.total > 9))
+            return "?", self.total, False
+
+    envs = [Tool() for _ in range(3)]
+    for env in envs:
+        env.reset()
+    with contextlib.closing(Turns(Tool, timeout=0.5, workers=1)) as turns:
+        first, second = turns(envs, ["1", "x", "10"]), turns(envs[:1], ["2"])
+    assert [(result.reward, result.done, result.info.get("status")) for result in first + second] == [
+        (1, False, None),
+        (None, True, "error"),
+        (None, True, "timeout"),
+        (3, False, None),
+    ]
+    assert (envs[0].total, len(envs[0].history)) == (3, 5)
+
+
+def test_async_episodes_run_side_by_side_and_one_that_times_out_has_no_weight(grpo, notices):
+    meeting = asyncio.Barrier(3)
+
+    class Tool(MultiStepEnv):
+        async def respond(self, reply):
+            if await meeting.wait() == 0 and self.steps == 2:
+                await asyncio.sleep(1000)
+            return "1", 1, self.steps == 2
+
+    algo = grpo(env=Tool, timeout=0.3, prompts_per_step=1, group_size=3)
+    rollout = algo.collector.collect(algo.module)
+    assert sorted(zip(rollout["weight"].flatten(), rollout["reward"].flatten(), strict=True)) == [
+        (0, 0),
+        (1, 2),
+        (1, 2),
+    ]
+    assert "stopped after 0.3 seconds" in notices()[0]
+
+
+def test_grpo_passes_the_conformance_checks_that_apply(model_folder):
+    rows = [{"question": str(i)} for i in range(9)]
+    small = {"model": model_folder, "max_reply_tokens": 3, "prompts_per_step": 2, "group_size": 4, "held_out": 0}
+    passed = graftrl.testing.check_algorithm("grpo", data=rows, reward_fn=length, skip=["capture"], **small)
+    assert passed == ["seeding", "saving"]
+
+
 def test_a_conversation_that_outgrows_the_model_is_truncated_and_reported(grpo, tiny, notices):
     class Endless(MultiStepEnv):
         def respond(self, reply):
@@ -239,6 +295,7 @@ def test_a_conversation_that_outgrows_the_model_is_truncated_and_reported(grpo, 
         ({"env": "CartPole-v1"}, "does not name code"),
         ({"env": dict, "data": ...}, "must be a SingleStepEnv"),
         ({"env": Recall, "verifier": "exact"}, "no effect"),
+        ({"env": lambda: SingleStepEnv([{"question": "1", "answer": 1}]), "data": ..., "timeout": 1}, "no effect"),
         ({"verifier": "numerc"}, "Did you mean 'numeric'"),
         ({"batch_size": 8}, "prompts_per_step"),
         ({"loss": "sapo", "clip_low": 0.1}, "no effect"),
@@ -303,7 +360,8 @@ def test_the_command_line(model_folder, tmp_path, monkeypatch, capsys):
 def test_the_multi_step_examples_can_be_trained_on(grpo, tiny, name, env):
     file = EXAMPLES / f"{name}.py"
     data = f"{file}:questions" if name == "calculator" else ...
-    algo = grpo(**tiny(max_position_embeddings=1024), env=f"{file}:{env}", data=data, steps=1, eval_episodes=2, kl=0.1)
+    sizes = {"steps": 1, "prompts_per_step": 2, "group_size": 2, "max_reply_tokens": 2, "eval_episodes": 1}
+    algo = grpo(**tiny(max_position_embeddings=1024), env=f"{file}:{env}", data=data, kl=0.1, **sizes)
     assert algo.train().history[0]["ratio"] == pytest.approx(1, abs=1e-5)
     assert all(len(episode.results) > 2 for episode in algo.collector.latest)
 

@@ -1,20 +1,31 @@
 import json
-import re
-import runpy
 from pathlib import Path
 
 import pytest
 
-DOCS = Path(__file__).parents[3] / "docs"
+import graftrl
+import pages
+
+
+class Small:
+    """Stands a tiny model in for any, so that nothing is downloaded, and makes the run short."""
+
+    def __init__(self, model):
+        self.settings = {"model": model, "steps": 1, "max_reply_tokens": 4}
+
+    @graftrl.hookimpl
+    def graftrl_configure(self, settings):
+        settings |= self.settings
 
 
 @pytest.mark.parametrize("page", ["text.md", "grpo.md"])
-def test_the_python_on_a_page_runs(page, tiny, tmp_path, monkeypatch):
+def test_the_code_on_a_page_runs(page, model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for part in tiny(max_position_embeddings=512).values():
-        part.save_pretrained("my/model")
     Path("questions.jsonl").write_text("\n".join(json.dumps({"question": i, "answer": i}) for i in range(9)))
-    blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    assert blocks
-    Path("page.py").write_text("\n".join(blocks))
-    runpy.run_path("page.py", run_name="__main__")
+    manager = graftrl.registry.registry().manager
+    name = manager.register(Small(model_folder))
+    try:
+        pages.run(pages.ROOT / "docs" / page)
+    finally:
+        manager.unregister(name=name)
+    assert Path("page.py").read_text()
