@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import BeforeValidator
@@ -100,6 +100,11 @@ class RLModule(nn.Module, Part):
         """A recurrent module's state at the start of an episode, for one env: a tensor or a nest of them."""
         return None
 
+    def train(self, mode: bool = True) -> Self:
+        """As torch's, at a fraction of its cost: an eager off-policy run changes mode at every step."""
+        _set_mode(self, mode)
+        return self
+
     def flat_obs(self, batch: Batch, critic: bool = False) -> Tensor:
         """`[..., obs_size]` normalised floats, or `[..., critic_obs_size]` with the critic's keys."""
         seen = self.observations
@@ -148,6 +153,18 @@ class RLModule(nn.Module, Part):
     def with_env_action(self, columns: Batch) -> Batch:
         """What `act` gave, with the action in the env's units as `env_action`."""
         return columns | {"env_action": self.actions.to_env(columns["action"])}
+
+
+def _set_mode(module: nn.Module, training: bool) -> None:
+    vars(module)["training"] = training
+    for layer in module._modules.values():
+        if layer is None:
+            continue
+        # A scripted layer keeps its mode elsewhere, and a layer's own `train` may do more.
+        if "training" in vars(layer) and getattr(layer.train, "__func__", None) is nn.Module.train:
+            _set_mode(layer, training)
+        else:
+            layer.train(training)
 
 
 def _choose(rows: Tensor, chosen: Tensor, other: Tensor) -> Tensor:

@@ -34,14 +34,18 @@ class Target(nn.Module):
         return self.network(*arguments, **keywords)
 
     def train(self, mode: bool = True) -> Self:
-        return super().train(False)
+        return super().train(False) if self.training else self
 
     @torch.no_grad()
     def sync(self) -> None:
-        for mine, theirs in self._reals:
-            mine.lerp_(theirs, self.tau)
-        for mine, theirs in self._counts:
-            mine.copy_(theirs)
+        if self._reals:
+            mine, theirs = zip(*self._reals, strict=True)
+            tau: Any = self.tau
+            # A number is quicker, but reading it from a GPU would wait for the update.
+            weight = [tau] * len(mine) if isinstance(tau, Tensor) and not tau.is_cpu else float(tau)
+            torch._foreach_lerp_(mine, theirs, weight)  # type: ignore[call-overload]
+        for count, source in self._counts:
+            count.copy_(source)
 
     @torch.no_grad()
     def reset(self) -> None:

@@ -10,9 +10,10 @@ _NESTS = (dict, tuple)
 def map(function: Callable[..., Any], nest: Any, *others: Any) -> Any:
     """`function` of each leaf of `nest`, and of the leaves at the same place in `others`."""
     if isinstance(nest, dict):
+        # This runs several times an env step, so leaves are not recursed into, and few nests make no list.
         mapped = {}
-        for key, item in nest.items():  # This runs several times an env step, so leaves are not recursed into.
-            rest = [other[key] for other in others] if others else ()
+        for key, item in nest.items():
+            rest = () if not others else (others[0][key],) if len(others) == 1 else [other[key] for other in others]
             mapped[key] = map(function, item, *rest) if isinstance(item, _NESTS) else function(item, *rest)
         return mapped
     if isinstance(nest, tuple):
@@ -46,4 +47,9 @@ def fill(shape: Any, values: Sequence[Any]) -> Any:
 
 def gather(function: Callable[[list[Any]], Any], nests: Sequence[Any]) -> Any:
     """One nest out of many alike, such as `gather(torch.cat, batches)`."""
-    return map(lambda *found: function(list(found)), *nests)
+    first = nests[0]
+    if isinstance(first, dict):
+        return {key: gather(function, [nest[key] for nest in nests]) for key in first}
+    if isinstance(first, tuple):
+        return tuple([gather(function, [nest[i] for nest in nests]) for i in range(len(first))])
+    return function(list(nests))

@@ -279,3 +279,17 @@ def test_repeated_work_is_shared_only_where_it_is_the_same(function, products):
 def test_a_shared_result_that_is_then_written_to_is_noticed():
     with pytest.raises(WrittenInPlace):
         Sharing(torch.fx.symbolic_trace(lambda x: x @ x + (x @ x).add_(1))).run(torch.ones(2, 2))
+
+
+@pytest.mark.parametrize("flips", [(False, False), (False, True), (True, False), (True, True)])
+def test_spelt_out_products_equal_torchs_in_every_shape_and_layout(flips):
+    generator = torch.Generator().manual_seed(0)
+    for rows, inner, columns in itertools.product((1, 3, 9, 200), repeat=3):
+        left, right = (
+            torch.randn(shape[::-1], generator=generator).T if flip else torch.randn(shape, generator=generator)
+            for shape, flip in zip([(rows, inner), (inner, columns)], flips, strict=True)
+        )
+        bias = torch.randn(columns, generator=generator)
+        found = decompositions.DECOMPOSITIONS[torch.ops.aten.addmm.default](bias, left, right)
+        torch.testing.assert_close(found, torch.addmm(bias, left, right), atol=1e-4, rtol=1e-5)
+        assert found.is_contiguous()

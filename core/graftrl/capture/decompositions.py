@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch._inductor.inductor_prims import force_stride_order
 
-_THIN_PRODUCT = 8192
+_SMALL_PRODUCT = 8192
+_CACHED_PRODUCT = 32_768
+_THIN_SIDE = 4
 
 # The rational approximation of tanh that Eigen and XLA use for float32, as polynomials in x².
 _TANH_SATURATES = 7.90531110763549805
@@ -20,7 +22,7 @@ _TANH_BELOW = (1.19825839466702e-06, 1.18534705686654e-04, 2.26843463243900e-03,
 
 def tanh(x: Tensor) -> Any:
     """Within a few units of the last place of `torch.tanh`, at a fraction of its cost."""
-    if x.dtype != torch.float32 or not x.is_cpu:
+    if not _plain(x):
         return NotImplemented
     near = x.clamp(-_TANH_SATURATES, _TANH_SATURATES)
     square = near * near
@@ -48,15 +50,35 @@ def _norms(tensors: list[Tensor], ord: float = 2, dtype: torch.dtype | None = No
 
 
 def _product(left: Tensor, right: Tensor) -> Any:
-    """A matrix product so thin that calling BLAS would cost more than the arithmetic."""
-    if left.dtype != torch.float32 or not left.is_cpu or left.numel() * right.shape[1] > _THIN_PRODUCT:
+    """A matrix product so small or thin that BLAS would spend longer on the call and on packing than on sums.
+
+    The thin operand is stored first, or all that leads to it would be computed again in the innermost loop.
+    """
+    (rows, inner), columns = left.shape, right.shape[1]
+    work = rows * inner * columns
+    if not _plain(left) or (work > _SMALL_PRODUCT and min(rows, inner, columns) > _THIN_SIDE):
         return NotImplemented
-    return _stored((left.unsqueeze(-1) * right).sum(1))
+    if inner <= _THIN_SIDE and rows > 1:
+        left, right = _stored(left.contiguous()), _stored(right.contiguous())
+        return left * right if inner == 1 else _stored((left.unsqueeze(-1) * right).sum(1))
+    if columns <= _THIN_SIDE < rows:
+        flipped = _product(right.T, left.T)
+        return flipped if flipped is NotImplemented else flipped.T.contiguous()
+    if work > _CACHED_PRODUCT and right.stride(0) != 1:  # Summing down long columns would miss the cache.
+        return NotImplemented
+    return _stored((_stored(left.contiguous()).unsqueeze(-1) * right).sum(1))
 
 
 def _affine(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> Any:
-    product = NotImplemented if scales else _product(left, right)
-    return product if product is NotImplemented else product + bias
+    """BLAS would first copy the bias into every row. Added afterwards, it is fused with the activation."""
+    if scales or not _plain(left):
+        return NotImplemented
+    product = _product(left, right)
+    return (_stored(left @ right) if product is NotImplemented else product) + bias
+
+
+def _plain(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.float32 and tensor.is_cpu
 
 
 def _stored(value: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ traced into one graph of ATen operations, which is compiled.
 """
 
 import collections
+import functools
 import random
 import re
 import types
@@ -85,6 +86,8 @@ class Tracer:
             self._programs[key] = self._build(graph, inputs, result, state, tensors)
         program, template = self._programs[key]
         detached = [tensor.detach() for tensor in tensors]
+        if template == ():
+            return functools.partial(program, detached)
         return lambda: tree.map(program(detached).__getitem__, template)
 
     def _backend(self, module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:

@@ -107,15 +107,15 @@ class GymCollector(Collector):
         if self._actor is None or self._actor.module is not module:
             self._actor = self.make_actor(module)
             self._initial = self._actor.initial_state(envs.count)
-        for _, normalizer in module.observations.normalizers:
+            self._normalizers = [normalizer for _, normalizer in module.observations.normalizers]
+        for normalizer in self._normalizers:
             normalizer.commit()
-        rows = []
+        rows, length = [], None if self.config.episodes else self.config.rollout_steps
+        envs.steps = self.steps
         with self._random, self.context.accelerator.steady():
-            for row, self._state in _play(  # noqa: B020
-                envs, self._actor, self._initial, self._state, self.config.episodes, self.steps
-            ):
+            for row, self._state in _play(envs, self._actor, self._initial, self._state, self.config.episodes):  # noqa: B020
                 rows.append(row)
-                if self.config.episodes is None and len(rows) == self.config.rollout_steps:
+                if len(rows) == length:
                     break
         if envs.finished:
             self.count_episodes(envs.finished)
@@ -124,13 +124,12 @@ class GymCollector(Collector):
 
     def _assemble(self, columns: dict[str, Any], module: RLModule) -> Batch:
         valid = columns["valid"]
-        count = int(np.count_nonzero(valid))
         for name in ("reward", *self.config.info_columns):
             check_finite(name, columns[name], valid, self.steps)
         check_finite("observation", columns["next_obs"], valid, self.steps)
         self.envs.check_ranges(columns["obs"])
         rollout, self._discounted = finish_rollout(columns, module, self.context, self._discounted)
-        self.steps += count
+        self.steps = self.envs.steps
         return rollout
 
     def evaluate(self, module: RLModule, episodes: int, deterministic: bool = True) -> Evaluation:
@@ -150,7 +149,7 @@ class GymCollector(Collector):
             module.spaces.check_same(envs.spaces)
             actor = Actor(module, deterministic=deterministic)
             try:
-                for row, _ in _play(envs, actor, actor.initial_state(envs.count), None, episodes, 0):
+                for row, _ in _play(envs, actor, actor.initial_state(envs.count), None, episodes):
                     self.watch(row)
             except _EndlessError as error:  # A policy that goes in circles is a result, and must not end the run.
                 notify(f"the evaluation was cut short. {error}")
@@ -215,26 +214,25 @@ def _seeds(context: Context, env: AnyVectorEnv) -> list[int]:
 
 
 def _play(
-    envs: EnvStream, actor: Actor, initial: Any, state: Any, episodes: int | None, steps: int
+    envs: EnvStream, actor: Actor, initial: Any, state: Any, episodes: int | None
 ) -> Iterator[tuple[dict[str, Any], Any]]:
     """Yield each step's row and the recurrent state after it, until `episodes` have ended or for ever."""
     state = initial if state is None else state
     ticks = itertools.count(1)
     if episodes is not None:
         envs.share_out(episodes)
-    while not envs.spent:
-        envs.check(steps)
+    while episodes is None or not envs.spent:
+        envs.check()
         seen = envs.now if state is None else envs.now | {"state": state}
         columns = actor(seen, envs.count)
         outcome = envs.step(columns.pop("env_action"))
-        steps += int(np.count_nonzero(outcome["valid"]))
         if state is not None:
             restart = outcome["terminated"] | outcome["truncated"] | ~outcome["valid"]
             state = tree.map(np.copy, columns["next_state"])
             tree.map(lambda rows, first, restart=restart: rows.__setitem__(restart, first[restart]), state, initial)
-        if episodes is not None and next(ticks) > MAX_EPISODE_STEPS and envs.lengths.max() > MAX_EPISODE_STEPS:
+        if episodes is not None and next(ticks) > MAX_EPISODE_STEPS and envs.longest > MAX_EPISODE_STEPS:
             raise _EndlessError(
                 f"An episode has gone on for over {MAX_EPISODE_STEPS:,} steps. Give the env a time limit, "
                 "with env_kwargs.max_episode_steps=N or Gymnasium's TimeLimit wrapper."
             )
-        yield seen | columns | outcome, state
+        yield {**seen, **columns, **outcome}, state

@@ -18,11 +18,12 @@ class InProcess(SyncVectorEnv):
     def __init__(self, makers: Sequence[Callable[[], Tracked]]) -> None:
         super().__init__(makers, copy=False, autoreset_mode=AutoresetMode.SAME_STEP)
         self._plain = not isinstance(spaces.nest(self.single_observation_space), dict | tuple)
+        self._unpaid, self._nobody = np.zeros(self.num_envs), np.zeros(self.num_envs, bool)
+        self._nobody.flags.writeable = False  # Most steps end no episode, and share this.
         self._shape = self.single_observation_space.shape
 
     def step(self, actions: Any) -> Any:
-        count = self.num_envs
-        rewards, terminations, truncations = np.zeros(count), np.zeros(count, bool), np.zeros(count, bool)
+        rewards, terminations, truncations = self._unpaid.copy(), self._nobody, self._nobody
         infos: dict[str, Any] = {}
         each = actions if isinstance(actions, np.ndarray) else list(iterate(self.action_space, actions))
         env: Any
@@ -32,6 +33,8 @@ class InProcess(SyncVectorEnv):
             else:
                 obs, rewards[i], terminated, truncated, info = env.step(each[i])
                 if terminated or truncated:
+                    if terminations is self._nobody:
+                        terminations, truncations = terminations.copy(), truncations.copy()
                     terminations[i], truncations[i] = terminated, truncated
                     infos = self._add_info(infos, {"final_obs": obs} | ({"final_info": info} if info else {}), i)
                     obs, info = env.reset()

@@ -1,5 +1,6 @@
 """A vector env as a stream of true transitions, whatever its autoreset mode."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +11,12 @@ from graftrl import spaces, tree
 from graftrl.errors import GraftError
 from graftrl.gym.in_process import InProcess
 from graftrl.gym.making import AnyVectorEnv
+from graftrl.gym.scores import Scores
 from graftrl.gym.workers import Workers
 from graftrl.spaces import MASK
+
+FEW = 32
+"""Python checks so many numbers sooner than NumPy starts to."""
 
 
 class EnvStream:
@@ -30,14 +35,19 @@ class EnvStream:
         if "autoreset_mode" not in env.metadata:
             raise GraftError("The vector env must say how it resets, in metadata['autoreset_mode'].")
         self._mode = AutoresetMode(env.metadata["autoreset_mode"])
+        self._resets_next_step = self._mode is AutoresetMode.NEXT_STEP
         self._info_columns, self._observed_info = info_columns, observed_info
         self._leaves = spaces.nest(env.single_observation_space, "observation")
-        self._dtypes = tree.map(spaces.stored_dtype, self._leaves)
+        self._dtypes = tree.map(lambda leaf: np.dtype(spaces.stored_dtype(leaf)), self._leaves)
+        self._nested = isinstance(self._leaves, dict | tuple)
+        self._ranged = [(path, leaf) for path, leaf in tree.items(self._leaves) if hasattr(leaf, "start")]
         self._layout = spaces.MaskLayout(env.single_action_space)
         self._mask_in_obs = isinstance(self._leaves, dict) and MASK in self._leaves
         self._mask_method = None if self.tracked else _mask_method(env)
         self._masked: bool | None = None
         self._everyone = np.ones(self.count, bool)
+        self.steps = 0
+        """The transitions so far, by which errors name a step."""
         self._episodes_left: np.ndarray | None = None
         self.finished: list[tuple[float, int]] = []
         """The return and length of each episode that has ended, until someone clears the list."""
@@ -50,7 +60,7 @@ class EnvStream:
         if self._masked is None:
             self._masked = self._mask_in_obs or MASK in info or self._mask_method is not None
         self.now = self._view(obs, info, needed=self._everyone)
-        self.returns, self.lengths = np.zeros(self.count), np.zeros(self.count, np.int64)
+        self._scores = Scores(np.zeros(self.count), np.zeros(self.count, np.int64))
         self._live = self._everyone
         self._fresh = True
 
@@ -67,9 +77,15 @@ class EnvStream:
     def spent(self) -> bool:
         return self._episodes_left is not None and not np.count_nonzero(self._episodes_left)
 
+    @property
+    def longest(self) -> int:
+        """The steps so far of the longest episode in progress."""
+        return int(self._scores.totals()[1].max())
+
     def unfinished(self) -> list[tuple[float, int]]:
         """The return and length so far of each episode that is still being played."""
-        return list(zip(self.returns[self._live].tolist(), self.lengths[self._live].tolist(), strict=True))
+        returns, lengths = self._scores.totals()
+        return list(zip(returns[self._live].tolist(), lengths[self._live].tolist(), strict=True))
 
     def step(self, actions: Any) -> dict[str, Any]:
         obs, reward, terminated, truncated, info = self.env.step(actions)
@@ -78,17 +94,16 @@ class EnvStream:
             reward = np.where(valid, reward, 0).astype(np.float64)
             terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         row = {"reward": reward, "terminated": terminated, "truncated": truncated, "valid": valid}
-        done = terminated | truncated
-        ended = done.nonzero()[0]
+        done = terminated | truncated if _has(terminated, True) or _has(truncated, True) else None
         self._fresh = False
-        self.returns += reward
-        self.lengths += valid
+        self._scores.add(reward, valid)
+        self.steps += self.count if valid is self._everyone else int(np.count_nonzero(valid))
         for name in self._info_columns:
-            row[name] = self._info_column(name, info, valid, ended)
-        after = self.now = self._view(obs, info, needed=~done)
-        if self._mode is AutoresetMode.NEXT_STEP:
+            row[name] = self._info_column(name, info, valid, done)
+        after = self.now = self._view(obs, info, needed=self._everyone if done is None else ~done)
+        if self._resets_next_step:
             self._live = self._everyone if self._episodes_left is None else self._episodes_left > 0
-        if len(ended):
+        if done is not None:
             after = self._end_episodes(done, info, valid)
         row["next_obs"] = after["obs"]
         if self._masked:
@@ -99,9 +114,7 @@ class EnvStream:
         """Part the last view of the episodes that ended, which is returned, from the first of the next."""
         after = tree.map(np.ndarray.copy, self.now)
         ended = done & valid
-        for i in ended.nonzero()[0].tolist():
-            self.finished.append((float(self.returns[i]), int(self.lengths[i])))
-            self.returns[i] = self.lengths[i] = 0
+        self.finished += self._scores.end(ended)
         if self._episodes_left is not None:
             self._episodes_left -= ended
             self._live = self._episodes_left > 0
@@ -122,7 +135,7 @@ class EnvStream:
         return after  # type: ignore[no-any-return]
 
     def _stored(self, obs: Any) -> Any:
-        return tree.map(_copy_as, self._dtypes, obs)
+        return tree.map(_copy_as, self._dtypes, obs) if self._nested else np.array(obs, self._dtypes)
 
     def _view(self, obs: Any, info: dict[str, Any], needed: np.ndarray) -> dict[str, Any]:
         view = {"obs": self._stored(obs)}
@@ -158,8 +171,8 @@ class EnvStream:
                 values[i] = _of_env(self.now, name, i)
         return tree.gather(np.array, values)
 
-    def _info_column(self, name: str, info: dict[str, Any], valid: np.ndarray, ended: np.ndarray) -> np.ndarray:
-        final = set(ended) if self._mode is AutoresetMode.SAME_STEP else ()
+    def _info_column(self, name: str, info: dict[str, Any], valid: np.ndarray, done: np.ndarray | None) -> np.ndarray:
+        final = set(done.nonzero()[0]) if done is not None and self._mode is AutoresetMode.SAME_STEP else ()
         values = [_of_env(info.get("final_info", {}) if i in final else info, name, i) for i in range(self.count)]
         for i in valid.nonzero()[0]:
             if values[i] is None:
@@ -167,27 +180,24 @@ class EnvStream:
         filler = next((value for value in values if value is not None), None)
         return np.array([filler if value is None else value for value in values], np.float32)
 
-    def check(self, steps: int) -> None:
+    def check(self) -> None:
         """Refuse to act on a non-finite observation, or under a mask that allows nothing."""
-        check_finite("observation", self.now["obs"], self._live, steps)
+        check_finite("observation", self.now["obs"], self._live, self.steps)
         if self._masked and (stuck := self._layout.dead_ends(self.now[MASK]) & self._live).any():
             raise GraftError(
-                f"The action mask of env {stuck.argmax()} allows no action at step {steps:,}, "
+                f"The action mask of env {stuck.argmax()} allows no action at step {self.steps:,}, "
                 "though its episode has not ended."
             )
 
     def check_ranges(self, obs: Any) -> None:
-        tree.map(lambda leaf, values: spaces.check_range(leaf, values, "env's observation"), self._leaves, obs)
+        for path, leaf in self._ranged:
+            spaces.check_range(leaf, tree.get(obs, path), "env's observation")
 
     def state_dict(self) -> dict[str, Any]:
         gone = isinstance(self.env, Workers) and self.env.closed
         histories = list(self.env.call("history")) if self.tracked and not gone else []  # type: ignore[attr-defined]
-        return {
-            "histories": histories,
-            "now": self.now,
-            "returns": self.returns.copy(),
-            "lengths": self.lengths.copy(),
-        }
+        returns, lengths = self._scores.totals()
+        return {"histories": histories, "now": self.now, "returns": returns.copy(), "lengths": lengths.copy()}
 
     def restore(self, state: dict[str, Any]) -> bool:
         """Bring the envs back by replaying their episodes. Returns whether each arrived where it had been."""
@@ -200,14 +210,16 @@ class EnvStream:
         obs = tree.gather(np.stack, [self._stored(obs) for obs, _ in reached])
         if not all(tree.leaves(tree.map(np.array_equal, obs, state["now"]["obs"]))):
             return False
-        self.now, self.returns, self.lengths = state["now"], state["returns"], state["lengths"]
+        self.now, self._scores = state["now"], Scores(state["returns"].copy(), state["lengths"].copy())
         return True
 
 
 def check_finite(what: str, values: Any, valid: np.ndarray, steps: int) -> None:
     """`valid` is `[N]` or `[T, N]`, and `steps` is the number of steps taken before its first row."""
     for leaf in [values] if isinstance(values, np.ndarray) else tree.leaves(values):
-        if leaf.dtype.kind == "f" and np.count_nonzero(finite := np.isfinite(leaf)) < leaf.size:
+        if leaf.dtype.kind != "f" or (leaf.size <= FEW and math.isfinite(sum(leaf.ravel().tolist()))):
+            continue
+        if _has(finite := np.isfinite(leaf), False):
             bad = (~finite.reshape(*valid.shape, -1).all(-1) & valid).ravel()
             if bad.any():
                 row = int(bad.argmax())
@@ -215,6 +227,11 @@ def check_finite(what: str, values: Any, valid: np.ndarray, steps: int) -> None:
                     f"Env {row % valid.shape[-1]} gave a NaN or infinite {what} at step "
                     f"{steps + int(valid.ravel()[:row].sum()) + 1:,} of the run. Nothing has been trained on it."
                 )
+
+
+def _has(flags: np.ndarray, value: bool) -> bool:
+    """On a few flags, a search of their bytes takes a tenth of the time of `any` or `all`."""
+    return value in flags.tobytes()
 
 
 def _copy_as(dtype: Any, values: Any) -> np.ndarray:
