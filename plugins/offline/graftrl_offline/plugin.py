@@ -7,6 +7,8 @@ import graftrl
 if TYPE_CHECKING:
     import typer
 
+graftrl_api = 1
+
 
 @graftrl.hookimpl
 def graftrl_parts() -> dict[str, dict[str, str]]:

@@ -15,7 +15,7 @@ from graftrl_nets import WarmUp
 from graftrl_replay.eviction import Eviction
 from graftrl_replay.ledger import Ledger, Slots
 from graftrl_replay.samplers import SAMPLERS, Sampler
-from graftrl_replay.sum_tree import Floats
+from graftrl_replay.sum_tree import Floats, highest, lowest
 from graftrl_replay.table import as_array
 
 T = TypeVar("T")
@@ -95,6 +95,9 @@ class Replay(graftrl.Buffer[T]):
             if name in settings and not self.in_run:  # A run passes all settings, and has checked the user's.
                 raise GraftError(f"The setting {name!r} would have no effect: {reason}.")
 
+    def configure(self, settings: dict[str, Any], device: torch.device) -> None:
+        super().configure(settings, torch.device("cpu"))  # Rules run on the host, and must not wait for a GPU.
+
     def setup(self) -> None:
         config = self.config
         if config.capacity < config.shards * config.batch_size:
@@ -162,14 +165,15 @@ class Replay(graftrl.Buffer[T]):
             raise GraftError(
                 f"The priorities have shape {list(values.shape)}, but the draw has {len(draw.slots)} items."
             )
-        if not (values.min() >= 0 and values.max() < np.inf):
+        if not (lowest(values) >= 0 and highest(values) < np.inf):
             raise GraftError("Priorities must be finite, and not negative.")
         slots, ledger = draw.slots, self.ledger
         if (ledger.added, ledger.size) != draw.moment:
             serials = ledger.serial.take(slots)
             held = (serials > 0) & (serials <= draw.moment[0])
             slots, values = slots[held], values[held]
-        self.sampler.prioritize(slots, values)
+        if len(slots):
+            self.sampler.prioritize(slots, values)
 
     def batches(self, *, version: int = 0) -> Iterator[Any]:
         """The updates that the items added since the last call have earned."""

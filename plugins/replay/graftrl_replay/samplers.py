@@ -6,7 +6,7 @@ import numpy as np
 
 from graftrl_replay.ledger import Slots
 from graftrl_replay.rule import Rule
-from graftrl_replay.sum_tree import Floats, SumTree
+from graftrl_replay.sum_tree import Floats, SumTree, highest, lowest
 
 LEAST_PRIORITY = 1e-6
 """Added to every priority, so that each item can still be drawn."""
@@ -46,17 +46,18 @@ class Prioritized(Sampler):
     def setup(self) -> None:
         self._tree = SumTree(self.ledger.capacity)
         self._highest = 1.0
+        self._correction = self.config.priority_correction.numpy()  # A view, which follows the schedule.
 
     def draw(self, count: int) -> tuple[Slots, Floats]:
         slots, values = self._tree.draw(count, self.rng)
         if self.config.shards > 1:  # Each shard must come from the whole buffer.
             order = self.rng.permutation(count)
             slots, values = slots[order], values[order]
-        return slots, (values.min() / values) ** float(self.config.priority_correction)
+        return slots, (lowest(values) / values) ** self._correction.item()
 
     def prioritize(self, slots: Slots, priorities: Floats) -> None:
         values = np.minimum(priorities + LEAST_PRIORITY, MOST_PRIORITY) ** self.config.priority_exponent
-        self._highest = float(values.max(initial=self._highest))
+        self._highest = max(self._highest, highest(values))
         self._tree.set(slots, values)
 
     def added(self, slots: Slots) -> None:

@@ -9,12 +9,23 @@ from graftrl_replay.ledger import Slots
 
 Floats = NDArray[np.floating[Any]]
 
-FAN_OUT = 32
+_BITS = 5
+FAN_OUT = 1 << _BITS
 """Wide nodes make few levels, and in NumPy a level costs more than its arithmetic."""
 WIDEST_TOP = 1024
 MOST_CHANGES_HELD = 1024
 _JUST_UNDER_1 = 1 - 1e-15
+_SUM = np.ones(FAN_OUT, np.float32)
 _RUNNING_SUM = np.tri(FAN_OUT, dtype=np.float32)
+
+
+def lowest(values: Floats) -> float:
+    """`values.min()`, at a third of its cost on a batch."""
+    return float(values.item(values.argmin()))
+
+
+def highest(values: Floats) -> float:
+    return float(values.item(values.argmax()))
 
 
 class SumTree:
@@ -39,25 +50,24 @@ class SumTree:
     def draw(self, count: int, rng: np.random.Generator) -> tuple[Slots, Floats]:
         """Slots, drawn with replacement and roughly in order, and their values. Some value must be above 0."""
         self._add_up()
-        running = self._levels[-1].cumsum(dtype=np.float64)
+        running = self._levels[-1].astype(np.float64).cumsum()
         while True:
             # One from each of `count` equal shares of the total. In order, they are also quicker to find.
-            marks = (np.arange(count) + rng.random(count)) * (running[-1] * _JUST_UNDER_1 / count)
+            marks = (np.arange(count, dtype=float) + rng.random(count)) * (running.item(-1) * _JUST_UNDER_1 / count)
             slots = running.searchsorted(marks, "right")
-            uniforms = rng.random((len(self._nodes), count), np.float32)  # Fresh at each level, for precision.
-            for nodes, uniform in zip(reversed(self._nodes), uniforms, strict=True):
-                sums = _RUNNING_SUM @ nodes.take(slots, 0).T
-                passed = sums[:-1] <= uniform * sums[-1]
-                slots = slots * FAN_OUT + np.add.reduce(passed.view(np.uint8), 0, np.uint8)
+            for nodes in reversed(self._nodes):
+                sums = _RUNNING_SUM.dot(nodes.take(slots, 0).T)
+                passed = sums[:-1] <= rng.random(count, np.float32) * sums[-1]  # Fresh at each level, for precision.
+                slots = (slots << _BITS) + np.add.reduce(passed.view(np.uint8), 0, np.uint8).astype(np.int64)
             values = self.values.take(slots)
             # A matrix product may round two equal sums differently, which leaves a sliver for an empty child.
-            if np.count_nonzero(values) == count:
+            if lowest(values) > 0:
                 return slots, values
 
     def _add_up(self) -> None:
         if self._changed:
-            places = np.concatenate(self._changed)
+            places = np.concatenate(self._changed) if len(self._changed) > 1 else self._changed[0]
             self._changed.clear()
             for nodes, above in zip(self._nodes, self._levels[1:], strict=True):
-                places = places // FAN_OUT
-                above[places] = np.einsum("ij->i", nodes.take(places, 0))
+                places = places >> _BITS
+                above[places] = nodes.take(places, 0).dot(_SUM)

@@ -37,8 +37,11 @@ class Layout:
 
     def split(self, blocks: Any) -> list[Any]:
         """Each column, as a view of `[..., width]` blocks, which are tensors or arrays."""
-        rows = tuple(blocks[0].shape[:-1])
-        return [blocks[block][..., start:end].reshape(rows + shape) for _, shape, block, start, end in self.columns]
+        views = []
+        for _, shape, block, start, end in self.columns:
+            view = blocks[block][..., start:end] if shape else blocks[block][..., start]
+            views.append(view if len(shape) < 2 else view.reshape(*view.shape[:-1], *shape))
+        return views
 
     def gather(self, blocks: tuple[Tensor, ...], index: Tensor) -> Any:
         taken = [block.index_select(0, index.flatten()).unflatten(0, index.shape) for block in blocks]
