@@ -99,7 +99,10 @@ class Registry:
             raise GraftError(f"Several packages have a part called {name!r}. Write {claims}.")
         if not found:
             broken = "".join(f"\nThe plugin {p.name!r} is broken: {p.error}" for p in self.plugins if p.error)
-            raise GraftError(f"Unknown {kind} {name!r}. {suggest(name, (e.name for e in entries))}{broken}")
+            package, advice = name.rpartition("/")[0], suggest(name, (entry.name for entry in entries))
+            if package and package.lower() not in (plugin.package.lower() for plugin in self.plugins):
+                advice = f"No package {package!r} with a plugin is installed."
+            raise GraftError(f"Unknown {kind} {name!r}. {advice}{broken}")
         return found[0]
 
     def name_of(self, kind: str, part: type) -> str | None:

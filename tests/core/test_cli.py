@@ -52,6 +52,7 @@ def test_train_eval_resume(command, tmp_path):
     [
         ("train ppo --env CartPol-v1", "CartPole"),
         ("train pop --env CartPole-v1", "Did you mean 'ppo'"),
+        ("train graftrl-gone/mine --env CartPole-v1", "No package 'graftrl-gone'"),
         ("train ppo --env CartPole-v1 epoch=3", "Did you mean 'epochs'"),
         ("train ppo --env CartPole-v1 --epoch 3", "Did you mean 'epochs'"),
         ("train ppo --env CartPole-v1 epochs", "name=value"),

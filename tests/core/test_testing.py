@@ -8,6 +8,7 @@ from torch import nn
 import graftrl
 from graftrl import GraftError, returns, testing, tree
 from graftrl.distributions import Categorical
+from graftrl.registry import registry
 from graftrl_dqn import DQNLearner
 from graftrl_multiagent import CartPoles
 from graftrl_ppo import PPOLearner
@@ -22,23 +23,41 @@ def faults(check, *arguments, **settings):
     return failure.value.faults
 
 
-@pytest.mark.parametrize("algorithm", ["vpg", "ppo", "reinforce", "dqn", "sac", "td3"])
-def test_bundled_algorithms_conform(algorithm):
-    assert testing.check_algorithm(algorithm, **QUICK) == ALL_BUT_CAPTURE
+UNMASKED = [name for name in ALL_BUT_CAPTURE if name != "masks"]
+WHOLE_RUNS = ["seeding", "saving"]
+LOG = {"data": {"action": [0, 1, 2, 1] * 20, "reward": [0, 1] * 40, "x": list(range(80))}, "features": "x"}
+STAGES = {"stages": {"only": {"steps": 10_000, "losses": "ppo"}}, "rollout_steps": 8}
+BUNDLED = [
+    *[(name, {}, ALL_BUT_CAPTURE) for name in ("vpg", "ppo", "reinforce", "dqn")],
+    *[(name, {}, UNMASKED) for name in ("sac", "td3")],
+    ("ppo", {"actions": ["masked"], "memory": "gru"}, ALL_BUT_CAPTURE),
+    ("ppo", {"env": "CartPole-v1"}, UNMASKED),
+    ("dqn", {"actions": ["masked"], "n_step": 3, "sampler": "prioritized"}, ALL_BUT_CAPTURE),
+    ("vpg", {"actions": ["discrete"], "learner": "bc"}, UNMASKED),
+    ("ppo", {"actions": ["discrete"], "learner": "dagger", "collector": "teaching", "expert": lambda obs: 0}, UNMASKED),
+    ("pipeline", {"actions": ["masked"], **STAGES}, ["shapes", "inputs", "rows", "masks", *WHOLE_RUNS]),
+    ("shared-encoder-vpg", {}, WHOLE_RUNS),
+    ("ppo", {"env": CartPoles}, WHOLE_RUNS),
+    ("bc", LOG, WHOLE_RUNS),
+    ("reinforce", LOG, WHOLE_RUNS),
+]
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "settings"),
-    [("ppo", {"memory": "gru"}), ("dqn", {"n_step": 3, "sampler": "prioritized"}), ("ppo", {"env": "CartPole-v1"})],
-)
-def test_their_variants_conform(algorithm, settings):
-    assert testing.check_algorithm(algorithm, actions=["masked"], **QUICK, **settings) == ALL_BUT_CAPTURE
+@pytest.mark.parametrize(("algorithm", "settings", "checks"), BUNDLED)
+def test_bundled_algorithms_conform(algorithm, settings, checks):
+    assert testing.check_algorithm(algorithm, **QUICK, **settings) == checks
 
 
-def test_stages_and_several_agents_conform():
-    stages = {"only": {"steps": 10_000, "losses": "ppo"}}
-    assert "saving" in testing.check_algorithm("pipeline", stages=stages, actions=["masked"], **QUICK, rollout_steps=8)
-    assert testing.check_algorithm("shared-encoder-vpg", env=CartPoles, **QUICK) == ["seeding", "saving"]
+def test_every_algorithm_of_the_root_distribution_is_checked():
+    entries = [entry for entry in registry().entries if (entry.package, entry.kind) == ("graftrl", "algorithm")]
+    assert {entry.name for entry in entries} <= {name for name, *_ in BUNDLED}
+
+
+def test_a_buffer_of_whole_rollouts_conforms():
+    def side_by_side(rollouts):
+        return tree.gather(lambda columns: torch.cat(columns, 1), rollouts)
+
+    assert len(testing.check_buffer("item-replay", collate=side_by_side, batch_size=2)) == 6
 
 
 class Sound(graftrl.RLModule):

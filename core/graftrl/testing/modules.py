@@ -12,7 +12,7 @@ from graftrl.batch import Batch, to_rows
 from graftrl.module import RLModule
 from graftrl.settings import Settings
 from graftrl.spaces import MASK
-from graftrl.testing.subject import context, new_module, play, spaces_of, through_checkpoint
+from graftrl.testing.subject import context, new_module, play, through_checkpoint
 from graftrl.testing.verdict import difference, require
 
 
@@ -58,8 +58,6 @@ def rows(settings: Settings) -> None:
 
 
 def masks(settings: Settings) -> None:
-    if not spaces_of(settings).masked:
-        return
     module, rollout = play(settings)  # A collector refuses an action that its mask forbids.
     rows = tree.map(Tensor.numpy, to_rows(rollout))
     Actor(module, deterministic=True)({n: rows[n] for n in ("obs", MASK, "state") if n in rows}, len(rows[MASK]))

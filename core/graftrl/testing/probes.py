@@ -13,6 +13,8 @@ from graftrl.settings import flatten
 from graftrl.testing.subject import Run, context, for_each_kind
 from graftrl.testing.verdict import CheckFailed, chosen
 
+__tracebackhide__ = True
+
 STATES = 3
 PASS_MARK = 0.75
 """The share of sampled actions that must be right, in every state where the choice matters."""

@@ -5,13 +5,15 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 from graftrl.gym.collector import GymCollector
-from graftrl.settings import Settings, flatten, resolve
+from graftrl.settings import Settings, find_class, flatten, outline, resolve
 from graftrl.testing import buffers, learners, modules, runs
 from graftrl.testing.subject import ACTIONS, Noise, Run, for_each_kind, new_module, smaller, spaces_of
 from graftrl.testing.verdict import Check, judge
 
+__tracebackhide__ = True
+
 PARTS = {"module": modules.CHECKS, "learner": learners.CHECKS, "buffer": buffers.CHECKS}
-SOURCES = {"env", "collector.env", "collector.type", "data", "collector.data", "preset", "config"}
+SOURCES = {"env", "collector.env", "data", "collector.data", "preset", "config"}
 """With any of these settings, the author has chosen where experience comes from."""
 
 T = TypeVar("T")
@@ -27,7 +29,7 @@ def check_module(
         new_module(resolved, spaces_of(resolved), seed=0)
         return resolved
 
-    built = _on_each_env(build, settings, actions)
+    built = _on_each_env(build, settings, actions, GymCollector)
     return judge((check for where, each in built.items() for check in _of_part("module", each, where)), skip)
 
 
@@ -53,10 +55,15 @@ def check_algorithm(
 
 
 def _on_each_env(
-    build: Callable[[dict[str, Any]], T], settings: dict[str, Any], actions: Collection[str]
+    build: Callable[[dict[str, Any]], T], settings: dict[str, Any], actions: Collection[str], usual: type
 ) -> dict[str, T]:
-    """What `build` gives for each env to check on, by the words that tell the envs apart."""
-    if SOURCES & flatten(settings).keys():
+    """What `build` gives for each env to check on, by the words that tell the envs apart.
+
+    `usual` is the collector, unless the settings choose one. Only Gymnasium's can play `Noise`.
+    """
+    given = flatten(settings)
+    collector = find_class("collector", given.get("collector.type", usual))
+    if SOURCES & given.keys() or not issubclass(collector, GymCollector):
         return {"": build(settings)}
     built = for_each_kind(lambda kind: build({"env": Noise, "env_kwargs": {"actions": kind}} | settings), actions)
     return {f" with {kind} actions": each for kind, each in built.items()}
@@ -64,14 +71,17 @@ def _on_each_env(
 
 def _of_part(kind: str, settings: Settings, where: str) -> Iterator[Check]:
     for check in PARTS[kind]:
+        if check is modules.masks and not spaces_of(settings).masked:
+            continue
         yield check.__name__, settings.classes[kind].__name__ + where, functools.partial(check, settings)
 
 
 def _of_algorithm(
     algorithm: Any, settings: dict[str, Any], actions: Collection[str], kinds: list[str]
 ) -> Iterator[Check]:
+    usual = outline("algorithm", algorithm)[0].get("collector", GymCollector)
     built = _on_each_env(
-        lambda given: Run.small({"algorithm": algorithm} | given, flatten(settings)), settings, actions
+        lambda given: Run.small({"algorithm": algorithm} | given, flatten(settings)), settings, actions, usual
     )
     for index, (where, run) in enumerate(built.items()):
         classes = run.settings.classes

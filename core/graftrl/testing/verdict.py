@@ -10,6 +10,8 @@ import torch
 from graftrl import hardware, tree
 from graftrl.errors import GraftError, suggest
 
+__tracebackhide__ = True  # pytest then shows the faults beside the author's own call.
+
 NAMES = ("shapes", "inputs", "rows", "masks", "weights", "truncation", "seeding", "saving", "capture")
 
 Check = tuple[str, str, Callable[[], None]]
