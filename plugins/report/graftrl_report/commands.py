@@ -1,5 +1,6 @@
 """The commands, and the options that this plugin adds to the core's. Heavy libraries are imported inside them."""
 
+import os
 import shlex
 from pathlib import Path
 from typing import Annotated, Any
@@ -107,5 +108,6 @@ def with_video(
         return proceed(arguments)
     from graftrl_report.video import filming
 
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Or pygame looks for a display, and prints errors.
     with filming(video, arguments) as changed:
         proceed(changed)

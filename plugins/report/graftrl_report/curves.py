@@ -1,7 +1,8 @@
 """From run folders to learning curves: one for each set of runs that differ only in their seed."""
 
 import json
-import math
+import os
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,17 +14,20 @@ import graftrl
 from graftrl import GraftError
 
 METRICS, CONFIG = "metrics.jsonl", "config.toml"
-INCIDENTAL = {"seed", "device", "accelerate", "threads", "checkpoint_every", "keep_checkpoints", "eval_every"}
+INCIDENTAL = {"seed", "checkpoint_every", "keep_checkpoints", "eval_every"}
 """Settings that do not change what is learned, beyond chance."""
+SPEED = {"device", "accelerate", "threads"}
+"""Nor do these, but they change how long it takes."""
 POINTS = 1000
 """Several runs are averaged at no more than this many places."""
 NAMED_SETTINGS = 3
-"""A label with more settings than this is the runs' folder instead."""
+"""A label names no more settings than this. Labels that are then alike get their runs' folders."""
 
 
 @dataclass(frozen=True)
 class Run:
     folder: Path
+    seed: Any
     settings: dict[str, Any]
     x: np.ndarray
     y: np.ndarray
@@ -33,7 +37,9 @@ class Run:
 class Curve:
     """The mean and the standard deviation of some runs, over the stretch that they all cover."""
 
+    name: str
     label: str
+    """The name, with the number of runs."""
     x: np.ndarray
     mean: np.ndarray
     deviation: np.ndarray
@@ -78,13 +84,16 @@ def _read(folder: Path, metric: str, x: str, names: set[str]) -> Run:
         settings |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
     points = []
     for line in _lines(folder / METRICS):
-        numbers = {name: v for name, v in line.items() if isinstance(v, int | float) and math.isfinite(v)}
+        numbers = {name: v for name, v in line.items() if isinstance(v, int | float) and abs(v) <= sys.float_info.max}
         names.update(numbers)
         if metric in numbers and x in numbers:
             points.append((numbers[x], numbers[metric]))
     table = np.array(points, float).reshape(-1, 2)
     table = table[table[:, 0].argsort(kind="stable")]
-    return Run(folder, {name: value for name, value in settings.items() if name not in INCIDENTAL}, *table.T)
+    ignored = INCIDENTAL if "seconds" in (metric, x) else INCIDENTAL | SPEED
+    return Run(
+        folder, settings.get("seed"), {name: settings[name] for name in settings if name not in ignored}, *table.T
+    )
 
 
 def _lines(path: Path) -> Iterator[dict[str, Any]]:
@@ -105,21 +114,23 @@ def _env(settings: dict[str, Any]) -> str:
 
 
 def _curves(groups: list[list[Run]]) -> list[Curve]:
-    labels = [_label(runs, groups) for runs in groups]
-    return [_averaged(runs, label) for runs, label in zip(groups, labels, strict=True)]
+    names = [_name(runs[0].settings, [other[0].settings for other in groups]) for runs in groups]
+    top = os.path.commonpath([run.folder.parent for runs in groups for run in runs])
+    found = []
+    for runs, name in zip(groups, names, strict=True):
+        if not name or names.count(name) > 1:
+            folder = runs[0].folder.relative_to(top)
+            name = f"{name} {folder.parent if folder.match('*/seed-*') else folder}".strip()
+        found.append(_averaged(runs, name))
+    return found
 
 
-def _label(runs: list[Run], groups: list[list[Run]]) -> str:
-    """The algorithm, with the settings that tell these runs from others of it."""
-    mine = runs[0].settings
-    rivals = [other[0].settings for other in groups if other[0].settings.get("algorithm") == mine.get("algorithm")]
+def _name(mine: dict[str, Any], everyone: list[dict[str, Any]]) -> str:
+    """The algorithm, with the settings that tell these runs from others of it, if those are few."""
+    rivals = [other for other in everyone if other.get("algorithm") == mine.get("algorithm")]
     differing = [name for name, value in mine.items() if any(rival.get(name) != value for rival in rivals)]
     details = [f"{name.removesuffix('.type').rpartition('.')[2]}={_short(mine[name])}" for name in differing]
-    if len(details) > NAMED_SETTINGS:
-        folder = runs[0].folder
-        details = [(folder.parent if folder.name.startswith("seed-") else folder).name]
-    label = " ".join([_short(mine.get("algorithm", "")), *details])
-    return label if len(runs) == 1 else f"{label} ({len(runs)} seeds)"
+    return " ".join([_short(mine.get("algorithm", "")), *details * (len(details) <= NAMED_SETTINGS)])
 
 
 def _short(value: Any) -> str:
@@ -127,7 +138,9 @@ def _short(value: Any) -> str:
     return text.rpartition("/")[2][:40]
 
 
-def _averaged(runs: list[Run], label: str) -> Curve:
+def _averaged(runs: list[Run], name: str) -> Curve:
+    kind = "seeds" if len({repr(run.seed) for run in runs}) == len(runs) else "runs"
+    label = name if len(runs) == 1 else f"{name} ({len(runs)} {kind})"
     # A mean over whichever runs are left would jump as each one ends.
     start, end = max(run.x[0] for run in runs), min(run.x[-1] for run in runs)
     if start > end:
@@ -140,4 +153,4 @@ def _averaged(runs: list[Run], label: str) -> Curve:
     if len(runs) > 1 and len(x) > POINTS:
         x = np.linspace(start, end, POINTS)
     y = np.stack([np.interp(x, run.x, run.y) for run in runs])
-    return Curve(label, x, y.mean(0), y.std(0, ddof=min(len(runs) - 1, 1)))
+    return Curve(name, label, x, y.mean(0), y.std(0, ddof=min(len(runs) - 1, 1)))

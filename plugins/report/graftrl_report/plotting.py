@@ -37,11 +37,13 @@ def plot(
     if len(panels) > MOST_PANELS:
         raise graftrl.GraftError(f"These runs are of {len(panels)} envs, and a picture holds at most {MOST_PANELS}.")
     columns, rows = min(len(panels), COLUMNS), math.ceil(len(panels) / COLUMNS)
+    names = list(dict.fromkeys(curve.name for drawn in panels.values() for curve in drawn))
     with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         figure = Figure((6.4 * columns, 3.8 * rows), layout="constrained")
         for place, (env, drawn) in enumerate(panels.items(), 1):
             axes = figure.add_subplot(rows, columns, place)
-            for i, curve in enumerate(drawn):
+            for curve in drawn:
+                i = names.index(curve.name)  # One name has one colour in every panel.
                 colour, marker = f"C{i % 10}", "o" if len(curve.x) == 1 else ""
                 axes.plot(curve.x, curve.mean, color=colour, marker=marker, linestyle=STYLES[i // 10 % len(STYLES)])
                 if curve.deviation.any():

@@ -39,7 +39,24 @@ def test_settings_part_curves_and_envs_part_panels(tmp_path):
         "CartPole-v1": ["ppo lr=0.1", "ppo lr=0.2", "_$x^$"],
         "Other": ["ppo"],
     }
+    assert [line.get_color() for axes in figure.axes for line in axes.lines] == ["C0", "C1", "C2", "C3"]
     assert ElementTree.parse(tmp_path / "curves.svg").getroot().tag.endswith("svg")
+
+
+def test_settings_of_speed_part_curves_only_against_the_clock(tmp_path):
+    for mode, seconds in {"off": 9, "on": 2}.items():
+        run = write_run(tmp_path / mode, [])
+        (run / "config.toml").write_text(f"algorithm = 'ppo'\nseed = 0\naccelerate = '{mode}'")
+        (run / "metrics.jsonl").write_text(json.dumps({"steps": 1, "seconds": seconds, "episode_return": 1}))
+    assert labels(plot(tmp_path).axes[0]) == ["ppo (2 runs)"]
+    assert labels(plot(tmp_path, x="seconds").axes[0]) == ["ppo accelerate=off", "ppo accelerate=on"]
+
+
+def test_labels_that_would_be_alike_get_their_folders(tmp_path):
+    for place in ("old", "new"):
+        for seed in (0, 1):
+            write_run(tmp_path / place / "run" / f"seed-{seed}", [(1, 1)], seed, algorithm=f"{place}/ppo")
+    assert labels(plot(tmp_path).axes[0]) == ["ppo new/run (2 seeds)", "ppo old/run (2 seeds)"]
 
 
 def test_a_run_that_is_being_written(tmp_path):
