@@ -11,6 +11,8 @@ from graftrl_text.numerals import NUMBER, bare_number, numbers
 Verifier = Callable[[str, str], Any]
 
 TOLERANCE = 1e-6
+FAR_APART = Decimal("1e-5")
+"""math-verify rounds to six places, so numbers that differ by this much are never equal there."""
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,8 @@ def numeric(tolerance: float = TOLERANCE) -> Verifier:
     def close(ours: Decimal, gold: Decimal) -> bool:
         if not (ours.is_finite() and gold.is_finite()) or abs(ours.adjusted()) > 100_000:
             return False
-        if tolerance <= TOLERANCE and _whole(ours, gold):
-            return ours == gold
-        return abs(ours - gold) <= Decimal(tolerance) * abs(gold)
+        whole = tolerance <= TOLERANCE and ours == ours.to_integral_value() and gold == gold.to_integral_value()
+        return ours == gold if whole else abs(ours - gold) <= Decimal(tolerance) * abs(gold)
 
     def agree(answer: str, gold: str) -> bool:
         ours, golds = numbers(answer), numbers(gold)
@@ -82,15 +83,11 @@ def _same_mathematics(answer: str, gold: str) -> bool:
 
 
 def _same_numerals(answer: str, gold: str) -> bool | None:
-    """The verdict on two bare numbers that are equal, or whole. Rounding the others is math-verify's business."""
+    """The verdict on two bare numbers that are equal or far apart. Rounding the others is math-verify's business."""
     ours, golds = bare_number(answer), bare_number(gold)
     if ours is None or golds is None:
         return None
-    return ours == golds if ours == golds or _whole(ours, golds) else None
-
-
-def _whole(*values: Decimal) -> bool:
-    return all(value == value.to_integral_value() for value in values)
+    return None if 0 < abs(ours - golds) < FAR_APART else ours == golds
 
 
 def auto() -> Verifier:
