@@ -57,6 +57,7 @@ from .loss import Loss as Loss
 from .loss import Term as Term
 from .module import Outputs as Outputs
 from .module import RLModule as RLModule
+from .module import needed as needed
 from .multi_module import MultiRLModule as MultiRLModule
 from .normalize import Normalizer as Normalizer
 from .objective import Objective as Objective

@@ -103,6 +103,8 @@ class Rows(Mapping[str, Any]):
 def gathered(batch: Any) -> Batch:
     """A plain batch, from whatever a buffer yields."""
     plain: Batch = tree.map(lambda leaf: leaf.gather() if isinstance(leaf, Rows) else leaf, batch)
+    if isinstance(plain, list):
+        raise GraftError("The buffer gives a list, where a loss takes a dict of tensors. It needs a `collate`.")
     return plain
 
 

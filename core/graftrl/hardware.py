@@ -31,7 +31,8 @@ def best_device(module: nn.Module) -> torch.device:
 def free_memory(device: torch.device) -> int:
     """The bytes that can still be had on `device`."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + spare
     free = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError):  # There is no container, or its limit is "max".
         free = min(free, int(CONTAINER_LIMIT.read_text()) - psutil.Process().memory_info().rss)

@@ -56,6 +56,13 @@ class Outputs(Mapping[str, Any]):
         return Outputs(**(self._outputs | more))
 
 
+def needed(outputs: Mapping[str, Any], name: str) -> Any:
+    """`outputs[name]`, or an error that tells a module's author what the algorithm wants."""
+    if name not in outputs:
+        raise GraftError(f"This algorithm needs {name!r} from the module, which gives only {list(outputs)}.")
+    return outputs[name]
+
+
 def _normalize_choice(written: Any) -> Any:
     return {"true": "both", "false": "none"}.get(str(written).lower(), written)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from graftrl import tree
 from graftrl.batch import Batch, successor, to_rows
 from graftrl.errors import GraftError
+from graftrl.module import needed
 
 ROWS_AT_ONCE, NUMBERS_AT_ONCE = 2048, 2_000_000
 """`values` evaluates a rollout in pieces no larger than these, which keeps images within the processor's cache."""
@@ -63,9 +64,7 @@ def _in_pieces(critic: Callable[[Batch], Any], rows: Batch) -> Tensor:
     for start in range(0, len(rows["valid"]), size):
         piece = tree.map(lambda column, start=start: column[start : start + size], rows)
         outputs = critic(piece)
-        if isinstance(outputs, Mapping) and "value" not in outputs:
-            raise GraftError(f"This algorithm needs 'value' from the module, which gives only {list(outputs)}.")
-        pieces.append(outputs["value"] if isinstance(outputs, Mapping) else outputs)
+        pieces.append(needed(outputs, "value") if isinstance(outputs, Mapping) else outputs)
         _check_shape(piece["valid"], value=pieces[-1])
     return torch.cat(pieces)
 

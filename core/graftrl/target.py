@@ -1,6 +1,8 @@
 """Target networks."""
 
 import copy
+import functools
+import itertools
 from typing import Any, Self
 
 import torch
@@ -8,6 +10,8 @@ from torch import Tensor, nn
 
 from graftrl.module import RLModule
 from graftrl.normalize import Normalizer
+
+Pairs = list[tuple[Tensor, Tensor]]
 
 
 class Target(nn.Module):
@@ -23,12 +27,17 @@ class Target(nn.Module):
         shared += [layer.config for layer in source.modules() if isinstance(layer, RLModule)]
         self.network = copy.deepcopy(source, {id(item): item for item in shared}).requires_grad_(False)
         self.tau, self.every = tau, every
-        mine, theirs = self.network.state_dict(keep_vars=True), source.state_dict(keep_vars=True)
+        self._source = (source,)  # In a tuple, so that it is no layer of this one.
+        self.eval()
+
+    @functools.cached_property
+    def _pairs(self) -> tuple[Pairs, Pairs]:
+        """The real tensors and the counts. Found at first use, since a move to a GPU replaces buffers."""
+        mine, theirs = self.network.state_dict(keep_vars=True), self._source[0].state_dict(keep_vars=True)
         # Keyed by identity, so that a layer which has two names moves once.
         pairs = {id(mine[name]): (mine[name], theirs[name]) for name in mine if mine[name] is not theirs[name]}
-        self._reals = [pair for pair in pairs.values() if pair[0].is_floating_point()]
-        self._counts = [pair for pair in pairs.values() if not pair[0].is_floating_point()]
-        self.eval()
+        reals = [pair for pair in pairs.values() if pair[0].is_floating_point()]
+        return reals, [pair for pair in pairs.values() if not pair[0].is_floating_point()]
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         return self.network(*arguments, **keywords)
@@ -38,17 +47,18 @@ class Target(nn.Module):
 
     @torch.no_grad()
     def sync(self) -> None:
-        if self._reals:
-            mine, theirs = zip(*self._reals, strict=True)
-            tau: Any = self.tau
-            # A number is quicker, but reading it from a GPU would wait for the update.
-            weight = [tau] * len(mine) if isinstance(tau, Tensor) and not tau.is_cpu else float(tau)
-            torch._foreach_lerp_(mine, theirs, weight)  # type: ignore[call-overload]
-        for count, source in self._counts:
-            count.copy_(source)
+        reals, counts = self._pairs
+        tau = self.tau
+        if isinstance(tau, Tensor) and not tau.is_cpu:  # Reading it from a GPU would wait for the update.
+            for mine, theirs in reals:
+                mine.lerp_(theirs, tau)
+        elif reals:
+            torch._foreach_lerp_([mine for mine, _ in reals], [theirs for _, theirs in reals], float(tau))
+        for mine, theirs in counts:
+            mine.copy_(theirs)
 
     @torch.no_grad()
     def reset(self) -> None:
         """Become equal to the source."""
-        for mine, theirs in self._reals + self._counts:
+        for mine, theirs in itertools.chain(*self._pairs):
             mine.copy_(theirs)

@@ -192,3 +192,12 @@ def test_a_rate_computed_from_a_schedule_is_refused_and_a_constant_one_is_left_t
         learner.update(batch_of([1]))
         scheduler.step()
     assert learner.module.slope.item() == -1.75
+
+
+def test_a_target_follows_buffers_that_a_move_has_replaced():
+    source = torch.nn.BatchNorm1d(1)
+    target = graftrl.Target(source)
+    torch.nn.ModuleList([source, target]).double()  # As a move to a GPU does.
+    source.running_mean.fill_(5)
+    target.sync()
+    assert target.network.running_mean.item() == 5

@@ -307,3 +307,39 @@ def test_c51_learns_compiled():
 
 def test_crossq_learns_compiled():
     assert score(example("CrossQ"), Steer, 12_000, lr=3e-3, width=32, accelerate="on") > -1.5
+
+
+@pytest.mark.parametrize("before", [0.99, 0])
+def test_a_new_gamma_reaches_the_saved_rows(before, tmp_path):
+    small("dqn", gamma=before, batch_size=40, out=tmp_path).train()
+    [rows] = graftrl.load(tmp_path, gamma=0.5).buffer.sample()
+    assert rows["terminated"].any()
+    torch.testing.assert_close(rows["discount"], 0.5 * ~rows["terminated"])
+
+
+def test_a_buffer_that_fitted_can_be_loaded_beside_its_checkpoint(tmp_path, monkeypatch):
+    small("dqn", capacity=10_000, out=tmp_path).train()
+    # Room for the ledger twice, which making the run asks for, but for the rows and the ledger only once.
+    monkeypatch.setattr(graftrl.hardware, "free_memory", lambda device: 10_000 * 150)
+    assert len(graftrl.load(tmp_path).buffer) == 64
+    with pytest.raises(GraftError, match=r"needs 0\.002 GB"):
+        small("dqn", capacity=10_000).train()
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "pettingzoo:graftrl_multiagent:CartPoles"])
+def test_a_run_that_never_updates_says_so(env, caplog):
+    small("dqn", env).train()
+    assert "no update" not in caplog.text
+    small("dqn", env, learning_starts=1000).train()
+    assert "made no update in its" in caplog.text
+
+
+def test_mistaken_parts_are_named():
+    class WithoutQ(DQNModule):
+        def forward(self, batch):
+            return {"dist": super().forward(batch)["dist"]}
+
+    with pytest.raises(GraftError, match="needs 'q' from the module"):
+        small("dqn", module=WithoutQ).train()
+    with pytest.raises(GraftError, match="needs a `collate`"):
+        small("dqn", buffer="item-replay", batch_size=2, learning_starts=2).train()

@@ -38,7 +38,7 @@ def program(name: str, graph: fx.GraphModule, inputs: list[Tensor]) -> Program:
     if any(tensor.is_cuda for tensor in inputs):
         from graftrl.capture import cuda_graph
 
-        return cuda_graph.Program(graph)
+        return cuda_graph.Program(name, graph)
     path = cache_folder() / f"{_key(graph, inputs)}.pt2"
     if path.exists():
         with contextlib.suppress(RuntimeError):  # A damaged entry is compiled again.

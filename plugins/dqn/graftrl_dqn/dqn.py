@@ -79,7 +79,7 @@ class DQNLearner(graftrl.Learner):
     def loss(self, batch: Batch) -> graftrl.Loss:
         with torch.no_grad():
             after = graftrl.successor(batch)
-            values = self.target(after)["q"]
+            values = graftrl.needed(self.target(after), "q")
             judged = self.module(after)["q"] if self.config.double else values
             if "action_mask" in after:
                 judged = torch.where(after["action_mask"], judged, -torch.inf)

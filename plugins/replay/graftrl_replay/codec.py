@@ -87,7 +87,7 @@ class Codec:
         joined = {name: (torch.cat(pool), torch.tensor([len(part) for part in pool])) for name, pool in pools.items()}
         return {"items": encoded, "pools": joined}
 
-    def load(self, dumped: dict[str, Any]) -> list[Any]:
+    def load(self, dumped: dict[str, Any], device: torch.device) -> list[Any]:
         pools = {name: joined.split(sizes.tolist()) for name, (joined, sizes) in dumped["pools"].items()}
 
         def decode(value: Any) -> Any:
@@ -97,7 +97,7 @@ class Codec:
                 case ["bytes", text]:
                     return bytes.fromhex(text)
                 case ["tensor" | "array" | "scalar" as kind, dtype, place, shape]:
-                    tensor = pools[dtype][place].reshape(shape).clone()
+                    tensor = pools[dtype][place].reshape(shape).to(device if kind == "tensor" else "cpu", copy=True)
                     return tensor if kind == "tensor" else tensor.numpy() if kind == "array" else tensor.numpy()[()]
                 case ["object", name, contents]:
                     return self._rebuild(name, decode(contents))

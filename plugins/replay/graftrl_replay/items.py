@@ -70,7 +70,7 @@ class ReplayBuffer(Replay[T]):
         return self._dump(self.items())
 
     def load_contents(self, contents: Any) -> None:
-        items = self._codec().load(contents)
+        items = self._codec().load(contents, self.context.device)
         items = items if self.config.decode is None else [self.config.decode(item) for item in items]
         self._items = dict(zip(self.ledger.oldest(len(self)).tolist(), items, strict=True))
 

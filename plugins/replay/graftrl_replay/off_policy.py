@@ -1,5 +1,7 @@
 """`OffPolicy`: the defaults that algorithms with replay share."""
 
+from typing import Self
+
 import graftrl
 from graftrl_replay.transitions import TransitionReplay
 
@@ -13,3 +15,13 @@ class OffPolicy(graftrl.Algorithm):
         "learning_starts": 1000,
         "iteration_steps": 250,
     }
+
+    def train(self, until: int | None = None) -> Self:
+        super().train(until)
+        learners = (layer for layer in self.learner.modules() if isinstance(layer, graftrl.Learner))
+        if self.steps_left <= 0 and not any(learner.updates for learner in learners):
+            graftrl.notify(
+                f"the run made no update in its {self.steps:,} steps. It needs more than learning_starts, "
+                "and a buffer that holds batch_size rows at once."
+            )
+        return self

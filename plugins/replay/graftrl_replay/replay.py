@@ -87,6 +87,7 @@ class Replay(graftrl.Buffer[T]):
             return dict.fromkeys(("priority_exponent", "priority_correction"), "it needs sampler=prioritized")
 
     config: Config
+    _loading = False
 
     def __init__(self, context: graftrl.Context | None = None, /, **settings: Any) -> None:
         self.in_run = context is not None
@@ -242,15 +243,16 @@ class Replay(graftrl.Buffer[T]):
     def check_fits(self, item_bytes: int) -> None:
         """Refuse a capacity for which there is not the memory."""
         config, host = self.config, torch.device("cpu")
-        contents, copies = config.capacity * item_bytes, 1 + config.save_contents
+        # While a checkpoint is loaded, its copy is in memory already.
+        contents, copies = config.capacity * item_bytes, 1 + (config.save_contents and not self._loading)
         needs = {host: config.capacity * Ledger.BYTES_PER_SLOT * copies + contents * (copies - 1)}
         needs[self.context.device] = needs.get(self.context.device, 0) + contents
         for device, needed in needs.items():
             if needed > (free := graftrl.hardware.free_memory(device)):
                 saving = ", or spare the copy that a checkpoint makes with save_contents=false"
                 raise GraftError(
-                    f"capacity={config.capacity:,} needs {'' if item_bytes else 'at least '}{needed / 1e9:,.1f} GB of "
-                    f"memory on {device}, where {free / 1e9:,.1f} GB are free. "
+                    f"capacity={config.capacity:,} needs {'' if item_bytes else 'at least '}{_gigabytes(needed)} of "
+                    f"memory on {device}, where {_gigabytes(free)} are free. "
                     f"Lower it{saving if config.save_contents and device == host else ''}."
                 )
 
@@ -278,12 +280,20 @@ class Replay(graftrl.Buffer[T]):
         filled = "ledger" in state and state["ledger"]["added"] > 0
         if filled and state["capacity"] != self.config.capacity:
             raise GraftError(f"The saved buffer has capacity={state['capacity']:,}, which cannot be changed.")
-        self.setup()
-        super().load_state_dict(state)
-        if filled:
-            self.ledger.load_state_dict(state["ledger"])
-            self.sampler.load_state_dict(state["sampler"])
-            self.eviction.load_state_dict(state["eviction"])
-            self.load_contents(state["contents"])
-            self._rounds = self.ledger.added // self.config.train_every
-            self._rounds_before = self._rounds - state["last_rounds"]
+        self._loading = True
+        try:
+            self.setup()
+            super().load_state_dict(state)
+            if filled:
+                self.ledger.load_state_dict(state["ledger"])
+                self.sampler.load_state_dict(state["sampler"])
+                self.eviction.load_state_dict(state["eviction"])
+                self.load_contents(state["contents"])
+                self._rounds = self.ledger.added // self.config.train_every
+                self._rounds_before = self._rounds - state["last_rounds"]
+        finally:
+            self._loading = False
+
+
+def _gigabytes(size: int) -> str:
+    return f"{size / 1e9:,.{1 if size >= 1e9 else 3}f} GB"

@@ -15,7 +15,6 @@ FAN_OUT = 1 << _BITS
 WIDEST_TOP = 1024
 MOST_CHANGES_HELD = 1024
 _JUST_UNDER_1 = 1 - 1e-15
-_SUM = np.ones(FAN_OUT, np.float32)
 _RUNNING_SUM = np.tri(FAN_OUT, dtype=np.float32)
 
 
@@ -70,4 +69,5 @@ class SumTree:
             self._changed.clear()
             for nodes, above in zip(self._nodes, self._levels[1:], strict=True):
                 places = places >> _BITS
-                above[places] = nodes.take(places, 0).dot(_SUM)
+                # Not by BLAS, whose rounding depends on a row's place, so that a loaded tree has the same sums.
+                above[places] = np.einsum("ij->i", nodes.take(places, 0))

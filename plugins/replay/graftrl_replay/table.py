@@ -65,10 +65,10 @@ class Table:
         ]
 
     def _allocate(self, width: int, dtype: torch.dtype) -> Tensor:
-        if self.device.type != "cpu" or not width:
-            return torch.zeros(self.size, width, dtype=dtype, device=self.device)
-        # NumPy's zeros take memory only as they are written, and in huge pages.
-        return torch.from_numpy(np.zeros((self.size, width * dtype.itemsize), np.uint8)).view(dtype)
+        shape = self.size, width
+        return (
+            _zeros(shape, dtype) if self.device.type == "cpu" else torch.zeros(shape, dtype=dtype, device=self.device)
+        )
 
     def checked(self, rows: Any, leading: tuple[int, ...]) -> list[Any]:
         """The columns of `rows`, ready to `write`. Each must be shaped `leading` and then as the first was."""
@@ -106,7 +106,11 @@ class Table:
     def dump(self, count: int) -> Any:
         """A copy of the first `count` rows, on the CPU."""
         columns = self.layout.split([block[:count] for block in self.blocks])
-        return self.layout.nested([c.to("cpu", copy=True, memory_format=torch.contiguous_format) for c in columns])
+        copies = [_zeros(column.shape, column.dtype) for column in columns]
+        for start in range(0, count, ROWS_AT_ONCE):
+            for copy, column in zip(copies, columns, strict=True):
+                copy[start : start + ROWS_AT_ONCE] = column[start : start + ROWS_AT_ONCE]
+        return self.layout.nested(copies)
 
     def load(self, rows: Any) -> None:
         count = len(tree.leaves(rows)[0])
@@ -116,7 +120,14 @@ class Table:
 
 
 ROWS_AT_ONCE = 4096
-"""Saved rows are loaded in pieces, so that a GPU never holds them twice."""
+"""Rows are saved and loaded in pieces, which stay in the cache, and which a GPU can afford to hold twice."""
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """NumPy's zeros take memory only as they are written, and in huge pages."""
+    if not (size := math.prod(shape)):
+        return torch.zeros(shape, dtype=dtype)
+    return torch.from_numpy(np.zeros(size * dtype.itemsize, np.uint8)).view(dtype).view(shape)
 
 
 def name_of(path: tuple[Any, ...]) -> str:

@@ -148,6 +148,8 @@ class TransitionReplay(TensorReplay):
 
     def dump_contents(self) -> Any:
         contents = super().dump_contents()
+        if contents is not None:
+            contents["gamma"] = self.context.gamma
         if self._frames is not None:
             contents["frames"] = self._frames.state_dict(self.ledger.extent)
         if self._streams is not None:
@@ -158,11 +160,16 @@ class TransitionReplay(TensorReplay):
         frames = contents.get("frames")
         self._allocate(contents["rows"], 1, None if frames is None else Layout(frames["main"], 1))
         assert self.table is not None
-        self.table.load(contents["rows"])
+        rows, before, gamma = contents["rows"], contents.get("gamma", self.context.gamma), self.context.gamma
+        if self.in_run and before != gamma:
+            rows = rows | {"discount": rows["discount"] * (gamma / before) if before else gamma * ~rows["terminated"]}
+        self.table.load(rows)
         if self._frames is not None:
             self._frames.load_state_dict(contents["frames"])
         if self._streams is not None and "streams" in contents:
             self._streams.load_state_dict(contents["streams"])
+        elif self._streams is not None:
+            graftrl.notify("the saved rows were stored as single steps, so only new ones form windows and sequences.")
 
 
 def _numbered(rows: Batch, numbers: np.ndarray) -> Batch:

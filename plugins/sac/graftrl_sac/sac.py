@@ -67,7 +67,7 @@ class SACLearner(graftrl.Learner):
         """The soft value of the successors."""
         dist = self.module(after)["dist"]
         action = dist.sample()
-        q = self.target(after)["q"](action).amin(0)
+        q = graftrl.needed(self.target(after), "q")(action).amin(0)
         value: Tensor = q - self.log_temperature.exp() * dist.log_prob(action)
         return value
 

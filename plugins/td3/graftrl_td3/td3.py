@@ -58,7 +58,7 @@ class TD3Learner(graftrl.Learner):
         with torch.no_grad():
             after = self.target(graftrl.successor(batch))
             action = ActionNoise(after["dist"].mode, self.config.target_noise, self.config.target_noise_clip).sample()
-            target = batch["reward"] + batch["discount"] * after["q"](action).amin(0)
+            target = batch["reward"] + batch["discount"] * graftrl.needed(after, "q")(action).amin(0)
         q = self.module(batch)["q"](batch["action"])
         error = q - target
         return graftrl.Loss(error.square().sum(0), metrics={"q": q.mean(0)}, priority=error.abs().mean(0))
