@@ -152,3 +152,10 @@ class Aim(gymnasium.Env):
 
 def test_it_learns_mixed_actions():
     assert learned(Aim, 10_000) >= 0.8
+
+
+def test_continuous_actions_start_with_the_deviation_asked_for():
+    module = graftrl.make("ppo", "Pendulum-v1", initial_std=0.5).module
+    assert module({"obs": torch.zeros(1, 3)})["dist"].std.item() == pytest.approx(0.5)
+    with pytest.raises(graftrl.GraftError, match="no action is continuous"):
+        graftrl.make("ppo", "CartPole-v1", initial_std=0.5)

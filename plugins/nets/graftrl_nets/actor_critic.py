@@ -1,6 +1,10 @@
 """The default module of the policy-gradient algorithms."""
 
-from typing import Any
+import math
+from typing import Annotated, Any
+
+from pydantic import Field
+from torch import nn
 
 import graftrl
 from graftrl_nets.layers import mlp
@@ -11,7 +15,8 @@ class ActorCritic(graftrl.RLModule):
     """An MLP for the policy (`dist`) and one for the `value`, on one encoder and memory."""
 
     class Config(NetworkConfig):
-        pass
+        initial_std: Annotated[float, Field(gt=0)] = 1.0
+        """The deviation of continuous actions at the start, in units where bounded ones span −1 to 1."""
 
     config: Config
 
@@ -21,6 +26,11 @@ class ActorCritic(graftrl.RLModule):
         # A small last layer makes the first policy nearly uniform.
         self.actor = mlp(self.trunk.size, hidden, self.dist_size, activation, gain=0.01)
         self.critic = mlp(self.trunk.critic_size, hidden, 1, activation, gain=1.0)
+        log_stds = list(self.actions.parameters())
+        if self.config.initial_std != 1 and not log_stds:
+            raise graftrl.GraftError("The setting 'module.initial_std' would have no effect: no action is continuous.")
+        for log_std in log_stds:
+            nn.init.constant_(log_std, math.log(self.config.initial_std))
 
     def initial_state(self) -> Any:
         return self.trunk.initial_state()
