@@ -7,11 +7,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import envs
-from harness import Contender, Workload, graftrl_rate, stable_baselines_rate
+from harness import Contender, Workload, graftrl_rate, pairs, stable_baselines_rate
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,10 @@ class Work:
     epochs: int = 10
     iterations: int = 8
     """How many are timed for a peer. Where graftrl is much faster, it runs more."""
+    vector: str = "sync"
 
     def settings(self):
-        names = ("num_envs", "rollout_steps", "batch_size", "epochs")
+        names = ("num_envs", "rollout_steps", "batch_size", "epochs", "vector")
         return {name: getattr(self, name) for name in names} | {"normalize": False}
 
     def ours(self, longer=3, **settings):
@@ -38,10 +39,15 @@ class Work:
 
         return Contender(measure, variants=(None,))  # The threads that it chooses by default.
 
-    def model(self, library, algorithm="PPO", policy="MlpPolicy", native=False, **policy_kwargs):
+    def model(self, library, algorithm="PPO", policy="MlpPolicy", **policy_kwargs):
         from stable_baselines3.common.env_util import make_vec_env
+        from stable_baselines3.common.vec_env import SubprocVecEnv
 
-        envs = native_vec_env(self.env, self.num_envs) if native else make_vec_env(self.env, self.num_envs, seed=0)
+        if self.vector == "native":
+            envs = native_vec_env(self.env, self.num_envs)
+        else:
+            kind = SubprocVecEnv if self.vector == "subprocess" else None
+            envs = make_vec_env(self.env, self.num_envs, seed=0, vec_env_cls=kind)
         sizes = {"n_steps": self.rollout_steps, "batch_size": self.batch_size, "n_epochs": self.epochs}
         make = getattr(importlib.import_module(library), algorithm)
         return make(policy, envs, seed=0, device="cpu", policy_kwargs=policy_kwargs or None, **sizes)
@@ -124,9 +130,12 @@ def launches(library, cold, threads):
 CARTPOLE = Work("CartPole-v1", 8, 256)
 CHEETAH = Work("HalfCheetah-v5", 1, 2048, iterations=4)
 WIDE = Work("CartPole-v1", 256, 32, batch_size=2048, epochs=4, iterations=20)
+NATIVE = replace(WIDE, vector="native")
 IMAGE = Work(envs.Frames, 8, 128, batch_size=256, epochs=4, iterations=2)
 MASKED = Work(envs.Board, 8, 256, iterations=4)
 RECURRENT = Work(envs.cartpole_without_velocities, 8, 128, batch_size=128, iterations=4)
+DICTS = {f"{keys} keys": Work(functools.partial(envs.Sensors, keys), 8, 256, iterations=2) for keys in (3, 30)}
+SUBPROCESSES = {f"{n} envs": Work("CartPole-v1", n, 2048 // n, iterations=3, vector="subprocess") for n in (2, 16)}
 
 WORKLOADS = {
     "ppo-cartpole": Workload(
@@ -153,8 +162,8 @@ WORKLOADS = {
     "ppo-wide": Workload(
         "CartPole-v1, 256 envs × 32 steps, batch 2,048, 4 epochs",
         {
-            "graftrl, native": WIDE.ours(vector="native", steps=10_000_000),
-            "SBX, native": WIDE.peer("sbx", native=True),
+            "graftrl, native": NATIVE.ours(steps=10_000_000),
+            "SBX, native": NATIVE.peer("sbx"),
             "graftrl, single envs": WIDE.ours(longer=1, steps=10_000_000),
             "SBX, single envs": WIDE.peer("sbx"),
         },
@@ -187,6 +196,19 @@ WORKLOADS = {
             ),
         },
         {("graftrl", "sb3-contrib"): 2},
+    ),
+    "ppo-dict": pairs(
+        "Dict observations, 8 envs × 256 steps, batch 64, 10 epochs",
+        "SB3",
+        {
+            name: (work.ours(), work.peer("stable_baselines3", policy="MultiInputPolicy"))
+            for name, work in DICTS.items()
+        },
+    ),
+    "ppo-subprocess": pairs(
+        "CartPole-v1 in a process for each env, 2,048 steps a rollout, batch 64, 10 epochs",
+        "SBX",
+        {name: (work.ours(), work.peer("sbx")) for name, work in SUBPROCESSES.items()},
     ),
     "ppo-launch": Workload(
         "the whole process, from launch to a solved CartPole-v1, at ppo-cartpole's settings",

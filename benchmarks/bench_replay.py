@@ -1,9 +1,8 @@
 """Replay beside cpprb, on rows of 42 floats, and the same at a hundred times the size."""
 
 import functools
-import time
 
-from harness import Contender, Workload
+from harness import Contender, Workload, calls_a_second
 
 SIZES = {"obs": 17, "action": 6, "reward": 1, "next_obs": 17, "terminated": 1}
 BATCH = 256
@@ -15,17 +14,6 @@ def rows(count):
 
     rng = np.random.default_rng(0)
     return {name: rng.random((count, size), np.float32) for name, size in SIZES.items()}
-
-
-def calls_a_second(call, seconds=0.5):
-    for _ in range(200):
-        call()
-    calls, began = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - began) < seconds:
-        for _ in range(100):
-            call()
-        calls += 100
-    return calls / elapsed
 
 
 def ours(operation, capacity, threads):

@@ -42,3 +42,21 @@ class Board(gymnasium.Env):
 def cartpole_without_velocities():
     positions = spaces.Box(-5, 5, (2,))
     return gymnasium.wrappers.TransformObservation(gymnasium.make("CartPole-v1"), lambda obs: obs[::2], positions)
+
+
+class Sensors(gymnasium.Env):
+    """A Dict observation of `keys` vectors of four numbers."""
+
+    action_space = spaces.Discrete(4)
+
+    def __init__(self, keys):
+        self.observation_space = spaces.Dict({f"sensor_{i}": spaces.Box(-1, 1, (4,)) for i in range(keys)})
+        self.readings = [self.observation_space.sample() for _ in range(16)]
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return self.readings[0], {}
+
+    def step(self, action):
+        self.t += 1
+        return self.readings[self.t % 16], float(action == self.t % 4), self.t == 200, False, {}

@@ -39,12 +39,38 @@ class Workload:
     """The greatest ratio of one contender's peak resident memory to another's."""
 
 
+def pairs(
+    description: str, peer: str, cases: dict[str, tuple[Contender, Contender]], target: float = 1, unit: str = "steps/s"
+) -> Workload:
+    """A workload of several cases, in each of which graftrl meets a peer."""
+    names = {case: (f"graftrl, {case}", f"{peer}, {case}") for case in cases}
+    contenders = {name: contender for case in cases for name, contender in zip(names[case], cases[case], strict=True)}
+    return Workload(description, contenders, dict.fromkeys(names.values(), target), unit)
+
+
 def steady_rate(train_until: Callable[[int], int], warm_up: int, timed: int) -> float:
     """Steps a second after the warm-up. `train_until(n)` trains to at least n steps, and returns the count."""
     before = train_until(warm_up)
     began = time.perf_counter()
     after = train_until(before + timed)
     return (after - before) / (time.perf_counter() - began)
+
+
+def calls_a_second(call, seconds=0.5):
+    for _ in range(200):
+        call()
+    calls, began = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - began) < seconds:
+        for _ in range(100):
+            call()
+        calls += 100
+    return calls / elapsed
+
+
+def per_second(amount: float, work: Callable[[], Any]) -> float:
+    began = time.perf_counter()
+    work()
+    return amount / (time.perf_counter() - began)
 
 
 def graftrl_rate(algorithm: Any, env: Any, warm_up: int, timed: int, **settings: Any) -> float:
