@@ -1,17 +1,19 @@
 """A curiosity bonus for PPO, by random network distillation (Burda et al., 2019).
 
 One network learns to predict another, which is random and fixed. Its error is large where the agent has seldom been,
-and is added to the reward. MountainCar pays nothing until the car has left the valley, which random play never does.
+and is added to the reward. The lake pays only at the end of a narrow path, which PPO alone never finds.
 """
 
 import graftrl
 from graftrl_nets import mlp
 from graftrl_ppo import PPOLearner
 
+LAKE = {"desc": ["SFFFFF", "HHHHHF", "FFFFFF", "FHHHHH", "FFFFFG"], "is_slippery": False}  # H is a hole.
+
 
 class CuriousLearner(PPOLearner):
     class Config(PPOLearner.Config):
-        curiosity: graftrl.Rate = 0.1
+        curiosity: graftrl.Rate = 0.03
         """The mean size of the bonus, beside the normalised reward."""
 
     def setup(self):  # Layers made here are trained and saved with the rest.
@@ -32,11 +34,12 @@ class CuriousLearner(PPOLearner):
         return super().loss(batch) + graftrl.Loss({"surprise": surprise})
 
 
-def train(steps=150_000, **settings):
-    small_batches = {"num_envs": 16, "rollout_steps": 32, "batch_size": 128, "epochs": 4, "lr": 1e-3, "seed": 0}
-    with graftrl.make("ppo", "MountainCar-v0", learner=CuriousLearner, steps=steps, **small_batches | settings) as algo:
-        return algo.train().evaluate(episodes=20)
+def train(steps=60_000, **settings):
+    settings = {"num_envs": 16, "rollout_steps": 32, "batch_size": 128, "epochs": 4, "lr": 1e-3, "seed": 0} | settings
+    with graftrl.make("ppo", "FrozenLake-v1", env_kwargs=LAKE, learner=CuriousLearner, steps=steps, **settings) as algo:
+        return algo.train().evaluate(episodes=100, deterministic=False)
 
 
 if __name__ == "__main__":
-    print(train())
+    print(f"Without the bonus: {train(curiosity=0)}")
+    print(f"With it: {train()}")
