@@ -2,18 +2,23 @@
 
 import importlib
 import json
+import runpy
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 
 import pytest
 
 import graftrl
+import pages
 from graftrl import GraftError
 from graftrl_scaffold.copying import copy_of
 from graftrl_scaffold.package import write_package
 from helpers import assert_same_state
+
+OFFLINE = "--no-index --no-build-isolation"
 
 
 class Environment:
@@ -30,7 +35,7 @@ class Environment:
         return done.stdout + done.stderr
 
     def install(self, *folders):
-        self.run("pip install --no-index --no-build-isolation " + " ".join(f"./{folder}" for folder in folders))
+        self.run(f"pip install {OFFLINE} " + " ".join(f"./{folder}" for folder in folders))
 
     def listing(self):
         listed = json.loads(self.run("graftrl plugins --json"))
@@ -39,15 +44,18 @@ class Environment:
 
 
 def test_a_new_plugin_installs_trains_passes_its_tests_and_uninstalls(tmp_path):
+    """By the commands that docs/plugins.md gives."""
+    [block] = [text for language, text in pages.blocks(pages.ROOT / "docs" / "plugins.md") if language == "sh"]
+    new, install, train, test = map(" ".join, pages.commands(block))
     environment = Environment(tmp_path)
-    environment.run("graftrl new-plugin my-algo")
-    environment.install("my-algo")
-    assert "graftrl-my-algo/my-algo" in environment.listing()[0]
-    environment.run("graftrl train my-algo --env CartPole-v1 --steps 20000 --seed 0 --out run")
+    environment.run(new)
+    environment.run(install.replace("--editable", OFFLINE))
+    assert "graftrl-mine/mine" in environment.listing()[0]
+    environment.run(f"{train} --steps 20000 --seed 0 --out run")
     assert json.loads((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()[-1])["episode_return"] > 50
-    assert "2 passed" in environment.run("pytest my-algo")
-    environment.run("pip uninstall --yes graftrl-my-algo")
-    assert "my-algo" not in environment.run("graftrl plugins")
+    assert "2 passed" in environment.run(test)
+    environment.run("pip uninstall --yes graftrl-mine")
+    assert "mine" not in environment.run("graftrl plugins")
 
 
 def test_broken_incompatible_and_clashing_plugins(tmp_path):
@@ -101,6 +109,14 @@ def test_a_copy_is_its_own_code_and_trains_as_the_original_does(source, copied):
     assert not isinstance(copy.learner, type(original.learner))
     assert copy.learner.updates > 0
     assert_same_state(copy.state_dict(), original.state_dict())
+
+
+def test_a_name_with_hyphens_makes_valid_names(tmp_path):
+    write_package("my-algo-2", out=tmp_path)
+    module = runpy.run_path(str(tmp_path / "graftrl_my_algo_2" / "algorithm.py"))
+    assert issubclass(module["MyAlgo2"], graftrl.Algorithm)
+    points = tomllib.loads((tmp_path / "pyproject.toml").read_text())["project"]["entry-points"]
+    assert points == {"graftrl": {"my-algo-2": "graftrl_my_algo_2.plugin"}}
 
 
 @pytest.mark.parametrize("source", ["pipeline", "shared-encoder-vpg"])

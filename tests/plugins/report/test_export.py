@@ -34,7 +34,9 @@ def test_images_are_converted_inside_and_sac_is_squashed(tmp_path):
     def env():
         return Sampling(spaces.Box(0, 255, (36, 40, 3), np.uint8), spaces.Box(10, 20, (2,)))
 
-    session, policy = exported(graftrl.make("sac", env, hidden=64, capacity=300, steps=1, iteration_steps=1, seed=0), tmp_path)
+    session, policy = exported(
+        graftrl.make("sac", env, hidden=64, capacity=300, steps=1, iteration_steps=1, seed=0), tmp_path
+    )
     obs = np.random.default_rng(0).integers(256, size=(5, 36, 40, 3), dtype=np.uint8)
     [actions] = session.run(["action"], {"obs": obs})
     assert np.abs(actions - policy.act(obs)).max() < 0.01 * actions.std(0).min()
