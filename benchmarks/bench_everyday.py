@@ -19,7 +19,7 @@ PENDULUM_STEPS = 200
 SB3 = "from stable_baselines3 import PPO; from stable_baselines3.common.env_util import make_vec_env; "
 COMMANDS = {
     "graftrl": {
-        "train": "train ppo --env Pendulum-v1 --steps {size} --quiet --out {out}",
+        "train": "train ppo --env Pendulum-v1 --steps {size} --quiet --out {out} normalize=false",
         "eval": "eval first --episodes {size}",
     },
     "SB3": {
@@ -48,7 +48,7 @@ def untrained(library, algorithm, env, policy="MlpPolicy", **settings):
     if library == "graftrl":
         import graftrl
 
-        return graftrl.make(algorithm, env, seed=0, quiet=True, **settings)
+        return graftrl.make(algorithm, env, seed=0, quiet=True, normalize=False, **settings)
     import stable_baselines3
 
     make = getattr(stable_baselines3, algorithm.upper())

@@ -59,7 +59,8 @@ class _Choices(nn.Module):
         self.rank = counts.ndim
         self.size = self.mask_size = int(counts.sum())
         self.dtype = torch.from_numpy(np.zeros((), space.dtype)).dtype
-        self.start = constant(np.asarray(getattr(space, "start", 0), np.int64))
+        start = np.asarray(getattr(space, "start", 0), np.int64)
+        self.start, self.shifts = constant(start), bool(start.any())
         # Entries with fewer values than the widest are padded with illegal ones.
         values = np.arange(counts.max())
         exists = values < counts[..., None]
@@ -73,8 +74,8 @@ class _Choices(nn.Module):
         return Categorical(outputs[..., self.places], legal, self.rank)
 
     def to_env(self, action: Tensor) -> Tensor:
-        shifted: Tensor = action + self.start
-        return shifted.to(self.dtype)
+        shifted: Tensor = action + self.start if self.shifts else action
+        return shifted if shifted.dtype == self.dtype else shifted.to(self.dtype)
 
     def from_env(self, action: Tensor) -> Tensor:
         shifted: Tensor = action.long() - self.start
@@ -90,14 +91,16 @@ class Actions(nn.Module):
             lambda leaf: _Continuous(leaf) if isinstance(leaf, Box) else _Choices(leaf), spaces.nest(space)
         )
         self.leaves = nn.ModuleList(tree.leaves(self._nest))
+        self._tree: tuple[Any] = (self._nest,)  # Torch is slow to find an attribute that is a layer.
+        self._nested = isinstance(self._nest, dict | tuple)
         self.size: int = sum(leaf.size for leaf in tree.leaves(self._nest))
         self.bounded = all(leaf.bounded for leaf in self.leaves if isinstance(leaf, _Continuous))
 
     def distribution(self, outputs: Tensor, mask: Tensor | None = None) -> Any:
         if outputs.shape[-1] != self.size:
             raise GraftError(f"The distribution needs {self.size} outputs (`dist_size`), not {outputs.shape[-1]}.")
-        if isinstance(self._nest, _Continuous | _Choices):
-            return self._nest.distribution(outputs, mask)
+        if not self._nested:
+            return self._tree[0].distribution(outputs, mask)
         parts, used, masked = [], 0, 0
         for leaf in tree.leaves(self._nest):
             flags = None if mask is None else mask[..., masked : masked + leaf.mask_size]
@@ -107,7 +110,7 @@ class Actions(nn.Module):
 
     def to_env(self, action: Any) -> Any:
         """Actions in the env's units and types, inside its space."""
-        return tree.map(lambda leaf, value: leaf.to_env(value), self._nest, action)
+        return tree.map(lambda leaf, value: leaf.to_env(value), self._tree[0], action)
 
     def from_env(self, action: Any) -> Any:
         """Actions in the module's units, from an expert's or a log's."""

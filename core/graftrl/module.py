@@ -56,6 +56,9 @@ class Outputs(Mapping[str, Any]):
         return Outputs(**(self._outputs | more))
 
 
+_OUTPUTS = dict, Outputs
+
+
 def needed(outputs: Mapping[str, Any], name: str) -> Any:
     """`outputs[name]`, or an error that tells a module's author what the algorithm wants."""
     if name not in outputs:
@@ -143,7 +146,7 @@ class RLModule(nn.Module, Part):
     def act(self, batch: Batch, deterministic: bool = False) -> Batch:
         """The columns that acting adds to a row. An output called `columns` holds the module's own."""
         outputs = self(batch)
-        if not isinstance(outputs, Outputs | dict) or "dist" not in outputs:
+        if not isinstance(outputs, _OUTPUTS) or "dist" not in outputs:
             raise GraftError(f'{type(self).__name__}.forward must return a dict with a "dist" to act from.')
         dist = outputs["dist"]
         if isinstance(dist, Tensor):

@@ -50,7 +50,9 @@ class _Numbers(Feature):
         self.normalizer = Normalizer(space.shape or ()) if measured else None
 
     def encode(self, obs: Any) -> Tensor:
-        values: Tensor = tree.get(obs, self.path).float()
+        values: Tensor = tree.get(obs, self.path)
+        if values.dtype != torch.float32:
+            values = values.float()
         if self.bytes:
             values = values / 255
         elif self.normalizer is not None:

@@ -1,10 +1,12 @@
 """A trained module as a function from the env's observations to the env's actions."""
 
+import functools
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium.spaces import Discrete
+from torch import Tensor
 
 from graftrl import spaces, tree
 from graftrl.batch import Batch
@@ -19,9 +21,17 @@ class Policy:
     def __init__(self, module: RLModule) -> None:
         self.module = module.eval()
         self._nest = spaces.nest(module.spaces.observation)
-        self._leaves = tree.items(self._nest)
+        self._nested = isinstance(self._nest, dict | tuple)
+        unseen = [(key,) for key in (*module.config.critic_only, MASK)]
+        self._leaves = [
+            (path, leaf, leaf.shape, np.dtype(spaces.stored_dtype(leaf)), path[:1] not in unseen, _name(path))
+            for path, leaf in tree.items(self._nest)
+        ]
+        self._action_nest, self._to_env = spaces.nest(module.spaces.action), module.actions.to_env
         self._layout = spaces.MaskLayout(module.spaces.action)
-        self._unseen = [(key,) for key in (*module.config.critic_only, MASK)]
+        on_cpu = module.device.type == "cpu"
+        self._to_tensor = torch.from_numpy if on_cpu else functools.partial(torch.as_tensor, device=module.device)
+        self._to_array = Tensor.numpy if on_cpu else functools.partial(Tensor.numpy, force=True)
         self.recurrent = module.initial_state() is not None
 
     def act(self, obs: Any, mask: Any = None, state: Any = None, deterministic: bool = True) -> Any:
@@ -30,12 +40,8 @@ class Policy:
         A recurrent policy returns `(action, state)`. Pass that state to the next call, and None when an
         episode begins.
         """
-        if isinstance(obs, list) and obs and self._is_nested_like_the_space(obs[0]):
-            obs = tree.gather(list, obs)
-        if isinstance(self._nest, tuple) and isinstance(obs, tuple | list) and len(obs) != len(self._nest):
-            raise GraftError(
-                f"The observation has {len(obs)} parts, not {len(self._nest)}. A batch is a list of tuples."
-            )
+        if self._nested:
+            obs = self._as_one_nest(obs)
         if mask is None and isinstance(obs, dict):
             mask = obs.get(MASK)
         arrays, rows = self._observations(obs)
@@ -47,16 +53,26 @@ class Policy:
         elif state is not None:
             raise GraftError("This policy is not recurrent, so it takes no state.")
 
-        device = self.module.device
         with torch.inference_mode():
-            columns = self.module.act(tree.map(lambda a: torch.from_numpy(a).to(device), batch), deterministic)
-            outputs = self.module.actions.to_env(columns["action"]), columns.get("next_state", ())
+            columns = self.module.act(tree.map(self._to_tensor, batch), deterministic)
+            action = tree.map(self._to_array, self._to_env(columns["action"]))
         if MASK in batch:
-            self._layout.check_obeyed(batch[MASK], tree.map(lambda t: t.cpu().numpy(), columns["action"]))
-        action, state = tree.map(lambda t: t.cpu().numpy()[0, ...] if rows is None else t.cpu().numpy(), outputs)
+            self._layout.check_obeyed(batch[MASK], tree.map(self._to_array, columns["action"]))
         if rows is None:
-            action = tree.map(_single, spaces.nest(self.module.spaces.action), action)
-        return (action, state) if self.recurrent else action
+            action = tree.map(_single, self._action_nest, action)
+        if not self.recurrent:
+            return action
+        state = tree.map(self._to_array, columns["next_state"])
+        return action, tree.map(lambda part: part[0, ...], state) if rows is None else state
+
+    def _as_one_nest(self, obs: Any) -> Any:
+        if isinstance(obs, list) and obs and self._is_nested_like_the_space(obs[0]):
+            obs = tree.gather(list, obs)
+        if isinstance(self._nest, tuple) and isinstance(obs, tuple | list) and len(obs) != len(self._nest):
+            raise GraftError(
+                f"The observation has {len(obs)} parts, not {len(self._nest)}. A batch is a list of tuples."
+            )
+        return obs
 
     def _is_nested_like_the_space(self, obs: Any) -> bool:
         """Whether the first item of a list is a whole observation, rather than the first part of one."""
@@ -69,29 +85,32 @@ class Policy:
 
     def _observations(self, obs: Any) -> tuple[Any, int | None]:
         """The leaves as arrays with a row dimension, and the number of rows: None for one observation."""
-        arrays, counts = {}, set()
-        for path, leaf in self._leaves:
-            if path[:1] in self._unseen:
+        arrays: list[np.ndarray | None] = []
+        counts = set()
+        for path, leaf, shape, dtype, seen, name in self._leaves:
+            if not seen:
+                arrays.append(None)
                 continue
-            name = "observation" + "".join(f"[{key!r}]" for key in path)
             try:
-                array = np.array(tree.get(obs, path), spaces.stored_dtype(leaf))
+                array = np.array(tree.get(obs, path), dtype)
             except (LookupError, TypeError, ValueError, OverflowError) as error:
                 raise GraftError(f"Cannot read the {name} as {leaf}: {error!r}") from None
-            if leaf.shape not in (array.shape, array.shape[1:]):
-                raise GraftError(f"The {name} has shape {array.shape}, not {leaf.shape} or a batch of that.")
-            if array.dtype.kind == "f" and not np.isfinite(array).all():
+            if not (single := array.shape == shape) and array.shape[1:] != shape:
+                raise GraftError(f"The {name} has shape {array.shape}, not {shape} or a batch of that.")
+            if not spaces.all_finite(array):
                 raise GraftError(f"The {name} holds NaN or infinity.")
             spaces.check_range(leaf, array, name)
-            counts.add(None if array.shape == leaf.shape else len(array))
-            arrays[path] = array.reshape(-1, *leaf.shape)
+            counts.add(None if single else len(array))
+            arrays.append(array[None] if single else array)
         if len(counts) > 1:
             raise GraftError("The parts of the observation have different numbers of rows.")
         rows = counts.pop()
+        if not self._nested:
+            return arrays[0], rows
         # What only the critic sees need not be given. Zeros stand in, for a module that reads it anyway.
         filled = [
-            arrays[path] if path in arrays else np.zeros((_count(rows), *leaf.shape), spaces.stored_dtype(leaf))
-            for path, leaf in self._leaves
+            np.zeros((_count(rows), *shape), dtype) if array is None else array
+            for array, (_, _, shape, dtype, _, _) in zip(arrays, self._leaves, strict=True)
         ]
         return tree.fill(self._nest, filled), rows
 
@@ -126,4 +145,8 @@ def _count(rows: int | None) -> int:
 
 
 def _single(leaf: Any, action: np.ndarray) -> Any:
-    return action.item() if isinstance(leaf, Discrete) else action
+    return action.item() if isinstance(leaf, Discrete) else action[0, ...]
+
+
+def _name(path: tree.Path) -> str:
+    return "observation" + "".join(f"[{key!r}]" for key in path)

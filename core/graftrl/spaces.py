@@ -1,5 +1,6 @@
 """Which Gymnasium spaces are served, how their values are stored, and how the spaces are saved."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -126,6 +127,13 @@ def to_flags(mask: Any) -> np.ndarray:
     if given.dtype != bool and (flags != given).any():
         raise GraftError("An action mask must hold 1 (or True) for a legal action and 0 for any other.")
     return flags
+
+
+def all_finite(values: np.ndarray) -> bool:
+    if values.dtype.kind != "f":
+        return True
+    # Python adds up a few numbers sooner than NumPy starts to.
+    return (values.size <= 32 and math.isfinite(sum(values.ravel().tolist()))) or bool(np.isfinite(values).all())
 
 
 def check_range(leaf: Any, values: np.ndarray, name: str) -> None:

@@ -1,6 +1,5 @@
 """A vector env as a stream of true transitions, whatever its autoreset mode."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,9 +13,6 @@ from graftrl.gym.making import AnyVectorEnv
 from graftrl.gym.scores import Scores
 from graftrl.gym.workers import Workers
 from graftrl.spaces import MASK
-
-FEW = 32
-"""Python checks so many numbers sooner than NumPy starts to."""
 
 
 class EnvStream:
@@ -94,7 +90,7 @@ class EnvStream:
             reward = np.where(valid, reward, 0).astype(np.float64)
             terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         row = {"reward": reward, "terminated": terminated, "truncated": truncated, "valid": valid}
-        done = terminated | truncated if _has(terminated, True) or _has(truncated, True) else None
+        done = terminated | truncated if _any(terminated) or _any(truncated) else None
         self._fresh = False
         self._scores.add(reward, valid)
         self.steps += self.count if valid is self._everyone else int(np.count_nonzero(valid))
@@ -217,10 +213,8 @@ class EnvStream:
 def check_finite(what: str, values: Any, valid: np.ndarray, steps: int) -> None:
     """`valid` is `[N]` or `[T, N]`, and `steps` is the number of steps taken before its first row."""
     for leaf in [values] if isinstance(values, np.ndarray) else tree.leaves(values):
-        if leaf.dtype.kind != "f" or (leaf.size <= FEW and math.isfinite(sum(leaf.ravel().tolist()))):
-            continue
-        if _has(finite := np.isfinite(leaf), False):
-            bad = (~finite.reshape(*valid.shape, -1).all(-1) & valid).ravel()
+        if not spaces.all_finite(leaf):
+            bad = (~np.isfinite(leaf).reshape(*valid.shape, -1).all(-1) & valid).ravel()
             if bad.any():
                 row = int(bad.argmax())
                 raise GraftError(
@@ -229,9 +223,9 @@ def check_finite(what: str, values: Any, valid: np.ndarray, steps: int) -> None:
                 )
 
 
-def _has(flags: np.ndarray, value: bool) -> bool:
-    """On a few flags, a search of their bytes takes a tenth of the time of `any` or `all`."""
-    return value in flags.tobytes()
+def _any(flags: np.ndarray) -> bool:
+    """On a few flags, a search of their bytes takes a tenth of the time of `flags.any()`."""
+    return True in flags.tobytes()
 
 
 def _copy_as(dtype: Any, values: Any) -> np.ndarray:
