@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import graftrl
 from graftrl import GraftError
 from graftrl_ray.collector import WorkerCollector
+from graftrl_ray.environment import environment
 from graftrl_ray.learners import Learners
 
 if TYPE_CHECKING:
@@ -40,9 +41,11 @@ class RayCluster(graftrl.Cluster):
             self.learners = Learners(run, functools.partial(self._crew, "learner"))
 
     def _crew(self, role: str, size: int, resident: Callable[[int], Any], gpu: bool) -> "Crew":
-        from graftrl_ray.crew import Crew
+        with environment({"RAY_CLIENT_MODE": "0"}):  # Importing Ray would leave this set.
+            from graftrl_ray.crew import Crew
 
-        return Crew(role, size, resident, self.run.config.address, gpu, self._count_restart)
+        own_gpu = self.run.context.device if gpu and role == "learner" else None
+        return Crew(role, size, resident, self.run.config.address, gpu, own_gpu, self._count_restart)
 
     def _count_restart(self, what: str, error: Exception) -> None:
         allowed = self.run.config.max_restarts

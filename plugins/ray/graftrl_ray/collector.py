@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import graftrl
 from graftrl import Batch, GraftError
-from graftrl_ray import normalizers, shares, wire
+from graftrl_ray import mirror, normalizers, shares, wire
 from graftrl_ray.errors import Replaced
 from graftrl_ray.recipe import Recipe
 from graftrl_ray.worker import Delivery, Worker
@@ -63,6 +63,9 @@ class WorkerCollector(graftrl.Collector):
     def evaluate(self, module: graftrl.RLModule, episodes: int, deterministic: bool = True) -> graftrl.Evaluation:
         return self.own.evaluate(module, episodes, deterministic)
 
+    def steps_in_rollout(self) -> int | None:
+        return self.own.steps_in_rollout()
+
     def advance(self, step: int, steps: int) -> None:
         self._position = step, steps
         self.own.advance(step, steps)
@@ -90,9 +93,8 @@ class WorkerCollector(graftrl.Collector):
     def _gather(self, module: graftrl.RLModule, version: int, again: bool) -> list[tuple[int, int, Delivery]]:
         crew = self.crew or self._start()
         began, self._states = time.perf_counter(), None
-        frozen = [normalizer.frozen for normalizer in normalizers.normalizers(module)]
         left = (self._position[1] - self.steps) / self._rollout_steps if self._rollout_steps else 0
-        packed = wire.pack((module.state_dict(), frozen, self._position, left))
+        packed = wire.pack((mirror.module_state(module), self._position, left))
         orders = crew.for_all(packed)
 
         def order(index: int) -> None:
@@ -100,7 +102,8 @@ class WorkerCollector(graftrl.Collector):
 
         for index in sorted(set(range(crew.size)) - {index for index, _ in self._calls.values()}):
             order(index)
-        arrived, received = [], 0
+        arrived: list[tuple[int, int, Delivery]] = []
+        received = 0
         while len(arrived) < crew.size:
             # Where all are needed, they are taken in order, which spares a wait.
             call = crew.first_done(list(self._calls)) if again else next(iter(self._calls))

@@ -30,7 +30,10 @@ _Actor: Any = ray.remote(Host)
 
 
 class Crew:
-    """`resident(index)` gives what makes that actor's object. `on_death` hears of each death, and may raise."""
+    """`resident(index)` gives what makes that actor's object. `on_death` hears of each death, and may raise.
+
+    With `gpu`, each actor has one, and it is never `own_gpu`: Ray does not know that this process uses that.
+    """
 
     def __init__(
         self,
@@ -39,11 +42,13 @@ class Crew:
         resident: Callable[[int], Callable[[], Any]],
         address: str | None,
         gpu: bool,
+        own_gpu: torch.device | None,
         on_death: Callable[[str, Exception], None],
     ) -> None:
         self.role, self.size, self.on_death = role, size, on_death
         self.actors: dict[int, Any] = {}
         self._resident, self._gpus = resident, int(gpu)
+        self._taken = None if own_gpu is None else _gpu_name(own_gpu)
         self._told: set[str] = set()
         free = graftrl.hardware.free_memory(torch.device("cpu"))
         if address is None and not ray.is_initialized() and size * BYTES_FOR_ONE > free:
@@ -63,9 +68,10 @@ class Crew:
 
     def _reserve(self) -> int:
         """The CPUs to reserve for each. Ray would wait for ever for what the cluster does not have."""
-        if self._gpus and (gpus := ray.cluster_resources().get("GPU", 0)) < self.size:
-            raise GraftError(f"Each {self.role} needs a GPU, and the cluster has {gpus:.0f} for {self.size}.")
-        return int(not self._local and ray.available_resources().get("CPU", 0) >= self.size)
+        needed, free = self._gpus * self.size + (self._taken is not None), ray.available_resources()
+        if free.get("GPU", 0) < needed:
+            raise GraftError(f"The {self.role}s need {needed} GPUs, and {free.get('GPU', 0):.0f} are free.")
+        return int(not self._local and free.get("CPU", 0) >= self.size)
 
     def _launch(self, index: int, cpus: int) -> Any:
         try:
@@ -73,6 +79,9 @@ class Crew:
         except Exception as error:
             raise GraftError(f"The run's settings and classes cannot be sent to a {self.role}: {error}") from error
         self.actors[index] = _hire(num_cpus=cpus, num_gpus=self._gpus, scheduling_strategy="SPREAD")
+        if self._taken and ray.get(self.actors[index].__ray_call__.remote(lambda _: _gpu_name(0))) == self._taken:
+            self.actors[-1] = self.actors.pop(index)  # It stays, idle, so that no other is given that GPU.
+            return self._launch(index, cpus)
         home = str(Path.home()) if self._local else None
         return self.actors[index].settle.remote([*map(os.path.abspath, sys.path)], str(Path.cwd()), home, maker)
 
@@ -128,6 +137,10 @@ class Crew:
     def for_all(message: bytes) -> Any:
         """An argument for many calls, which each machine fetches once."""
         return message if len(message) < INLINE_BYTES else ray.put(message)
+
+
+def _gpu_name(device: torch.device | int) -> str:
+    return str(torch.cuda.get_device_properties(device).uuid)
 
 
 def _hire(**options: Any) -> Any:

@@ -5,7 +5,6 @@ import datetime
 import os
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import psutil
 import torch
@@ -13,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from graftrl import GraftError
+from graftrl_ray.environment import environment
 from graftrl_ray.errors import Broken
 
 WAITING = datetime.timedelta(minutes=30)
@@ -29,8 +29,8 @@ class Group:
         store = self._store = MeetingPlace(name)
         host = store.own_address()
         named = [card for card, found in psutil.net_if_addrs().items() if any(a.address == host for a in found)]
-        interfaces = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), named[0]) if named else {}
-        with mock.patch.dict(os.environ, interfaces | os.environ), _failing_as_broken():
+        unset = [name for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if name not in os.environ]
+        with environment({name: card for name in unset for card in named}), _failing_as_broken():
             if device.type == "cuda":
                 self._backend: Any = dist.ProcessGroupNCCL(store, rank, size)  # type: ignore[call-arg]
             else:
@@ -56,7 +56,7 @@ class Group:
         """Every learner's `scalar`, with gradients."""
         if scalar.dim():
             raise GraftError("With several learners, graftrl.mean, std and standardize take one number a row.")
-        stacked: Tensor = _Stack.apply(scalar, self)
+        stacked: Tensor = _Stack.apply(scalar, self)  # type: ignore[no-untyped-call]
         return stacked
 
     def add_up(self, numbers: Tensor, finished: bool = False) -> Tensor:

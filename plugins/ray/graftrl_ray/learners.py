@@ -8,7 +8,6 @@ import contextlib
 import functools
 import itertools
 import secrets
-import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -43,8 +42,8 @@ class Learners:
         self._run, self._hire, self._size = run, hire, run.config.learners
         self.crew: Crew | None = None
         self._group: Group | None = None
-        self.exchanged: dict[str, float] = {}
-        """The bytes and seconds of the last step."""
+        self.exchanged: dict[str, int] = {}
+        """The bytes that passed to or from each other learner in the last step."""
         if getattr(run.settings.configs["buffer"], "shards", 1) > 1:
             raise GraftError(
                 "Learners cut each batch into shards themselves. In place of `shards`, multiply batch_size by it."
@@ -71,7 +70,6 @@ class Learners:
             if self._group is None:
                 self._meet(crew, calls)
             assert self._group is not None
-            began = time.perf_counter()
             changes, state = self._original.read()
             orders = [wire.pack((index, changes, shard)) for shard in shards[1:]]
             calls[:] = [crew.send(other, "descend", order) for other, order in enumerate(orders)]
@@ -86,8 +84,7 @@ class Learners:
             raise Replaced from None
         results += self._results(crew, calls)
         _set_gradients(stepper, gradient)
-        sizes = {"state_bytes": state.nbytes, "shard_bytes": len(orders[0]), "gradient_bytes": gradient.nbytes}
-        self.exchanged = sizes | {"seconds": time.perf_counter() - began}
+        self.exchanged = {"state": state.nbytes, "shard": len(orders[0]), "gradient": gradient.nbytes}
         return results
 
     def _results(self, crew: "Crew", calls: list[Any]) -> Results:

@@ -12,7 +12,7 @@ MEETING = datetime.timedelta(minutes=2)
 """How long learners that have started may take to find each other."""
 
 
-class MeetingPlace(dist.Store):
+class MeetingPlace(dist.Store):  # type: ignore[name-defined, misc]
     """Ray's own table. Torch's `TCPStore` would listen on every interface, and ask DNS the name of each client."""
 
     def __init__(self, name: str) -> None:
@@ -24,7 +24,7 @@ class MeetingPlace(dist.Store):
 
     def get(self, key: str) -> bytes:
         self.wait([key])
-        return internal_kv._internal_kv_get(self._prefix + key)  # type: ignore[no-any-return]
+        return internal_kv._internal_kv_get(self._prefix + key)
 
     def check(self, keys: list[str]) -> bool:
         return all(internal_kv._internal_kv_exists(self._prefix + key) for key in keys)

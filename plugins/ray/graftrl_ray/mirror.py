@@ -1,5 +1,8 @@
-"""Makes another process's learner equal to the run's: its tensors, its schedules and its plain attributes."""
+"""Keeps another process's module or learner equal to the run's: its tensors, its settings and its plain attributes."""
 
+import math
+import pickle
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,13 +11,76 @@ from torch import Tensor, nn
 
 import graftrl
 
-_PLAIN = (bool, int, float, str, type(None), np.generic)
+LONGEST = 1000
+"""A list, tuple or dict with more items is taken for a log, and is not sent."""
+_SCALARS = (bool, int, float, str, type(None), np.generic, np.ndarray)
+_TORCHS_OWN = vars(nn.Module()).keys() - {"training"}
 _SETTING = "config."
+
+Place = tuple[str, str]
+"""The path to a layer, and the name of an attribute of it."""
+
+
+def _attributes(root: nn.Module, saved: Collection[str]) -> Iterator[tuple[Place, Tensor | bytes]]:
+    """Each tensor, and each plain value as bytes. `saved` holds the names in `root.state_dict()`."""
+    for path, layer in root.named_modules():
+        found = [(name, value) for name, value in vars(layer).items() if name not in _TORCHS_OWN]
+        if isinstance(config := vars(layer).get("config"), graftrl.Config):
+            found += [(_SETTING + name, value) for name, value in vars(config).items() if isinstance(value, Tensor)]
+        # A weight that checkpoints leave out, as those under an adapter, is the same wherever it is loaded.
+        weights = [(name, weight) for name, weight in layer._parameters.items() if weight is not None]
+        found += [(name, weight) for name, weight in weights if weight.requires_grad or _key(path, name) in saved]
+        for name, value in (*found, *layer._buffers.items()):
+            if isinstance(value, Tensor):
+                yield (path, name), value
+            elif _is_plain(value):
+                yield (path, name), pickle.dumps(value)
+
+
+def _key(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        return len(value) <= LONGEST and all(map(_is_plain, value.items() if type(value) is dict else value))
+    return isinstance(value, _SCALARS)
+
+
+@torch.no_grad()
+def _assign(root: nn.Module, place: Place, value: Tensor | bytes) -> None:
+    """In place where that can be, since others may hold the same object."""
+    holder: Any = root.get_submodule(place[0])
+    holder, name = (holder.config, place[1][len(_SETTING) :]) if place[1].startswith(_SETTING) else (holder, place[1])
+    present = getattr(holder, name, ...)
+    if isinstance(value, bytes):
+        if not (_is_plain(present) and pickle.dumps(present) == value):
+            setattr(holder, name, pickle.loads(value))
+    elif isinstance(present, Tensor) and (present.shape, present.dtype) == (value.shape, value.dtype):
+        present.copy_(value)
+    else:
+        setattr(holder, name, value.clone())
+
+
+def module_state(module: nn.Module) -> tuple[dict[str, Any], dict[Place, Tensor | bytes]]:
+    """For a worker: the module's `state_dict`, and what else it holds, such as the end of a warm-up."""
+    saved = module.state_dict()
+    found = _attributes(module, saved)
+    return saved, {place: value for place, value in found if _key(*place) not in saved and place[1] != "training"}
+
+
+def write_changes(module: graftrl.RLModule, now: dict[Place, Any], before: dict[Place, Any]) -> None:
+    """Only what the run has changed is written, so a worker keeps what it changes in acting, such as its noise."""
+    for place, value in now.items():
+        last = before.get(place)
+        if isinstance(value, Tensor) and not (isinstance(last, Tensor) and torch.equal(value, last)):
+            _assign(module, place, value.to(module.device))
+        elif isinstance(value, bytes) and not (isinstance(last, bytes) and value == last):
+            _assign(module, place, value)
 
 
 class Entry(NamedTuple):
-    layer: str
-    name: str
+    place: Place
     shape: tuple[int, ...]
     dtype: torch.dtype
     requires_grad: bool
@@ -24,67 +90,51 @@ class Changes(NamedTuple):
     """What differs from the last step's. The tensors' values follow, as bytes in the order of `layout`."""
 
     layout: list[Entry] | None
-    plain: dict[tuple[str, str], Any]
+    plain: dict[Place, bytes]
 
 
 class Original:
-    """The run's side. Make a new one whenever a copy may have missed a step."""
+    """The run's learner. Make a new one whenever a copy may have missed a step."""
 
     def __init__(self, learner: graftrl.Learner) -> None:
         self._learner = learner
         self._saved = set(learner.state_dict())
         self._layout: list[Entry] = []
-        self._plain: dict[tuple[str, str], Any] = {}
+        self._plain: dict[Place, bytes] = {}
 
     def read(self) -> tuple[Changes, Tensor]:
-        tensors, plain = [], {}
-        for path, layer in self._learner.named_modules():
-            found = [*vars(layer).items(), *layer.named_buffers(recurse=False)]
-            # A weight that checkpoints leave out, as those under an adapter, is the same wherever it is loaded.
-            weights = layer.named_parameters(recurse=False)
-            found += [(n, p) for n, p in weights if p.requires_grad or f"{path}.{n}".lstrip(".") in self._saved]
-            if isinstance(config := vars(layer).get("config"), graftrl.Config):
-                found += [(_SETTING + name, value) for name, value in config if isinstance(value, Tensor)]
-            for name, value in found:
-                if isinstance(value, _PLAIN):
-                    plain[path, name] = value
-                elif isinstance(value, Tensor):
-                    tensors.append((Entry(path, name, tuple(value.shape), value.dtype, value.requires_grad), value))
+        found = dict(_attributes(self._learner, self._saved))
+        plain = {place: value for place, value in found.items() if isinstance(value, bytes)}
+        tensors = [(place, value) for place, value in found.items() if isinstance(value, Tensor)]
         tensors.sort(key=lambda pair: -pair[1].element_size())  # So each begins at a multiple of its size.
-        layout, device = [entry for entry, _ in tensors], self._learner.context.device
-        changed = {key: value for key, value in plain.items() if self._plain.get(key, ...) != value}
-        changes = Changes(None if layout == self._layout else layout, changed)
+        layout = [Entry(place, tuple(own.shape), own.dtype, own.requires_grad) for place, own in tensors]
+        changed = {place: value for place, value in plain.items() if self._plain.get(place) != value}
+        changes, device = Changes(None if layout == self._layout else layout, changed), self._learner.context.device
         self._layout, self._plain = layout, plain
-        return changes, torch.cat([tensor.detach().to(device).reshape(-1).view(torch.uint8) for _, tensor in tensors])
+        return changes, torch.cat([own.detach().to(device).reshape(-1).view(torch.uint8) for _, own in tensors])
 
 
 class Copy:
-    """The other side. Fill `room` with the bytes between `expect` and `write`."""
+    """Another process's learner. Fill `room` with the bytes between `expect` and `write`."""
 
     def __init__(self, learner: graftrl.Learner) -> None:
-        self._layers = dict(learner.named_modules())
-        self._device = learner.context.device
-        self._pairs: list[tuple[Entry, Tensor]] = []
+        self._learner = learner
+        self._views: dict[Place, Tensor] = {}
         self.room = torch.empty(0)
 
     def expect(self, changes: Changes) -> None:
-        for (path, name), value in changes.plain.items():
-            vars(self._layers[path])[name] = value
-        if changes.layout is not None:
-            sizes = [int(np.prod(entry.shape)) * entry.dtype.itemsize for entry in changes.layout]
-            self.room = torch.empty(sum(sizes), dtype=torch.uint8, device=self._device)
-            places = zip(changes.layout, self.room.split(sizes), strict=True)
-            self._pairs = [(entry, place.view(entry.dtype).view(entry.shape)) for entry, place in places]
+        for place, value in changes.plain.items():
+            _assign(self._learner, place, value)
+        if changes.layout is None:
+            return
+        sizes = [math.prod(entry.shape) * entry.dtype.itemsize for entry in changes.layout]
+        self.room = torch.empty(sum(sizes), dtype=torch.uint8, device=self._learner.context.device)
+        parts = zip(changes.layout, self.room.split(sizes), strict=True)
+        self._views = {entry.place: part.view(entry.dtype).view(entry.shape) for entry, part in parts}
+        trained = {_key(*entry.place) for entry in changes.layout if entry.requires_grad}
+        for name, parameter in self._learner.named_parameters():
+            parameter.requires_grad_(name in trained)
 
-    @torch.no_grad()
     def write(self) -> None:
-        for entry, values in self._pairs:
-            holder: Any = self._layers[entry.layer]
-            holder = holder.config if entry.name.startswith(_SETTING) else holder
-            present = getattr(holder, entry.name.removeprefix(_SETTING), None)
-            if isinstance(present, nn.Parameter):
-                present.requires_grad_(entry.requires_grad).copy_(values)
-            elif isinstance(present, Tensor) and (present.shape, present.dtype) == (entry.shape, entry.dtype):
-                present.copy_(values)
-            else:
-                setattr(holder, entry.name, values.clone())
+        for place, values in self._views.items():
+            _assign(self._learner, place, values)

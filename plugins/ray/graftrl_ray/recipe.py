@@ -42,7 +42,7 @@ def _specs_for(env: Any) -> dict[str, EnvSpec]:
         maker = spec.entry_point
         source = maker.partition(":")[0] if isinstance(maker, str) else getattr(maker, "__module__", "")
         if source == "__main__" or source.startswith("graftrl_file_"):
-            by_value = load_env_creator(maker) if isinstance(maker, str) else maker
+            by_value: Any = load_env_creator(maker) if isinstance(maker, str) else maker
             specs[key] = dataclasses.replace(spec, entry_point=by_value)
         elif named in (spec.id, spec.id.rpartition("-v")[0]) or (isinstance(maker, str) and _is_foreign(source)):
             specs[key] = spec

@@ -15,9 +15,10 @@ from unittest import mock
 
 import ray
 from ray._private import ray_constants
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from graftrl import GraftError
+from graftrl_ray.environment import environment
 
 CONNECT_SECONDS = 10
 
@@ -103,14 +104,15 @@ def _loopback_only(home: Path) -> Iterator[None]:
         ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
     }
     # This process read the last of those when it imported Ray.
-    with mock.patch.dict(os.environ, variables), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+    with environment(variables), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
         yield
 
 
 @contextlib.contextmanager
 def _process_kept() -> Iterator[None]:
-    """`ray.init` takes over SIGTERM, and leaves the process group, where Ctrl-C would no longer reach a script."""
+    """`ray.init` takes over SIGTERM and `breakpoint`, and leaves the process group to which a shell sends Ctrl-C."""
     with contextlib.ExitStack() as undoing:
+        undoing.enter_context(environment({"PYTHONBREAKPOINT": ""}))
         if (
             threading.current_thread() is threading.main_thread()
             and (handler := signal.getsignal(signal.SIGTERM)) is not None

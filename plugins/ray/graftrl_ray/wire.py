@@ -1,7 +1,9 @@
 """What passes between the run's processes, as bytes."""
 
 import io
+import marshal
 import pickle
+import types
 from typing import Any
 
 import cloudpickle
@@ -24,6 +26,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     """Torch's own pickling of a tensor is many times slower, and sends the whole storage of a slice."""
 
     def reducer_override(self, item: Any) -> Any:
+        if type(item) is types.CodeType:  # cloudpickle drops the file's name, which a traceback needs.
+            return marshal.loads, (marshal.dumps(item),)
         if type(item) is not Tensor:
             return super().reducer_override(item)
         held = item.view(torch.int16) if item.dtype == torch.bfloat16 else item  # NumPy has no such type.
