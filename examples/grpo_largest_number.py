@@ -3,6 +3,7 @@
 Run it as `python examples/grpo_largest_number.py [name=value ...]`. It downloads the model.
 """
 
+import itertools
 import random
 import sys
 
@@ -22,8 +23,10 @@ SETTINGS = {
 
 
 def questions():
+    """No three numbers come twice, in any order, so the held-out questions are all new."""
     rng = random.Random(0)
-    triples = [rng.sample(range(10, 100), 3) for _ in range(1000)]
+    distinct = rng.sample(list(itertools.combinations(range(10, 100), 3)), 1000)
+    triples = [rng.sample(triple, 3) for triple in distinct]
     return [{"question": f"Which is the largest: {a}, {b} or {c}?", "answer": max(a, b, c)} for a, b, c in triples]
 
 
