@@ -162,9 +162,9 @@ WORKLOADS = {
     "ppo-wide": Workload(
         "CartPole-v1, 256 envs × 32 steps, batch 2,048, 4 epochs",
         {
-            "graftrl, native": NATIVE.ours(steps=10_000_000),
+            "graftrl, native": NATIVE.ours(steps=50_000_000),
             "SBX, native": NATIVE.peer("sbx"),
-            "graftrl, single envs": WIDE.ours(longer=1, steps=10_000_000),
+            "graftrl, single envs": WIDE.ours(longer=1, steps=50_000_000),
             "SBX, single envs": WIDE.peer("sbx"),
         },
         {("graftrl, native", "SBX, native"): 2},

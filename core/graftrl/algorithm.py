@@ -50,7 +50,7 @@ class Algorithm(Part):
         accelerate: Literal["auto", "on", "off"] = "auto"
         """Compile the update and the acting step: when the run is long enough to gain, always, or never."""
         threads: Count | None = None
-        """Torch's threads while training; none means one for small networks, and all for large ones."""
+        """Torch's threads while training; none means one for small networks and batches, and else all."""
         iteration_steps: Count = 1
         """An iteration repeats the loop until it holds at least this many steps."""
         checkpoint_every: Count | None = 100_000
@@ -105,7 +105,8 @@ class Algorithm(Part):
         if self.config.device == "auto" and (faster := hardware.best_device(self.module)) != self.context.device:
             self.close()
             self._build(faster)
-        self._threads = self.config.threads or hardware.best_threads(self.module)
+        batch_size = getattr(self.buffer.config, "batch_size", None)
+        self._threads = self.config.threads or hardware.best_threads(self.module, batch_size)
 
     def _build(self, device: torch.device) -> None:
         self.configure(dict(self.settings.configs["algorithm"]), device)

@@ -12,6 +12,8 @@ from graftrl.errors import GraftError
 
 SMALL_NETWORK = 100_000
 """With fewer parameters, a second thread or a GPU costs more than it gives."""
+SMALL_BATCH = 10_000_000
+"""With as many parameters times rows in a batch, even a small network gains from more threads."""
 LARGE_NETWORK = 5_000_000
 """With more, or with convolutions, the matrix products are the whole cost and compiling gains nothing."""
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -45,8 +47,9 @@ def gains_from_capture(module: nn.Module) -> bool:
     return _size(module) < LARGE_NETWORK and not (on_cpu and _convolves(module))
 
 
-def best_threads(module: nn.Module) -> int:
-    return 1 if _size(module) < SMALL_NETWORK else torch.get_num_threads()
+def best_threads(module: nn.Module, batch_size: int | None = None) -> int:
+    small = _size(module) < SMALL_NETWORK and _size(module) * (batch_size or 1) < SMALL_BATCH
+    return 1 if small else torch.get_num_threads()
 
 
 @contextlib.contextmanager
