@@ -14,7 +14,7 @@ ENVIRONMENTS = {
         "gymnasium[mujoco]==1.4.0",
     ],
     "rllib": ["ray[rllib]==2.61.0"],
-    "trl": ["trl==1.21.0"],
+    "trl": ["trl==1.21.0", "gymnasium==1.4.0"],  # run.py imports every workload, and others need Gymnasium.
 }
 """Each peer's virtual environment, which is made on first use."""
 
