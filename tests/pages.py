@@ -29,7 +29,7 @@ def commands(block):
 
 
 class Hurry:
-    """A plugin that keeps every run eager, and ends a long one after one short iteration."""
+    """A plugin that keeps every run eager, and ends a long one after a few short iterations."""
 
     def __init__(self, longest):
         self.longest = longest
@@ -43,8 +43,9 @@ class Hurry:
                 settings.setdefault("rollout_steps", 8)
 
     @graftrl.hookimpl
-    def graftrl_iteration(self, algorithm):
-        if algorithm.config.steps > self.longest:
+    def graftrl_iteration(self, algorithm, metrics):
+        can_be_plotted = metrics.get("episode_return", 0) is not None
+        if algorithm.config.steps > self.longest and (can_be_plotted or algorithm.version >= 5):
             algorithm.stop()
 
 

@@ -7,6 +7,7 @@ from torch import nn
 
 import graftrl
 from graftrl import GraftError, returns, testing, tree
+from graftrl.capture import compiler
 from graftrl.distributions import Categorical
 from graftrl.registry import registry
 from graftrl_dqn import DQNLearner
@@ -231,6 +232,20 @@ def test_code_that_cannot_be_captured_fails_with_the_reason():
     found = faults(testing.check_algorithm, "vpg", module=Branches, actions=["discrete"], skip=ALL_BUT_CAPTURE)
     assert list(found) == ["capture"]
     assert "cannot be captured" in found["capture"]
+
+
+def test_compiled_ppo_passes_and_a_faulty_compiler_does_not(monkeypatch):
+    # These sizes give the graphs that the Optuna example compiles too.
+    usual = {"env": "CartPole-v1", "hidden": (64, 64), "num_envs": 8, "rollout_steps": 256, "batch_size": 64}
+    assert testing.check_algorithm("ppo", skip=ALL_BUT_CAPTURE, epochs=1, **usual) == ["capture"]
+
+    def twice(*arguments, program=compiler.program):
+        run = program(*arguments)
+        return lambda inputs: [run(list(inputs)), run(inputs)][-1]
+
+    monkeypatch.setattr(compiler, "program", twice)
+    found = faults(testing.check_algorithm, "ppo", skip=ALL_BUT_CAPTURE, epochs=1, **usual)
+    assert "from eager ones" in found["capture"]
 
 
 class Everything(graftrl.Buffer):
