@@ -259,16 +259,6 @@ class TestWorkers:
             assert run.learner.updates > 10
             assert run.history[-1]["buffer_size"] <= 3 * 2
 
-    def test_deaths_past_max_restarts_end_the_run(self):
-        class Fatal(Counting):
-            def step(self, action):
-                os._exit(1)
-
-        with small_ppo(Fatal, workers=1, max_restarts=1) as run:
-            with pytest.raises(GraftError, match="worker 1 of 1 died, and max_restarts=1 allows no more"):
-                run.train()
-            assert run.cluster.restarts == 1
-
 
 class Statistical(graftrl.Learner):
     """Uses all that spans a batch. Its `offset` is reached by no loss, and its `factor` is a Python number."""
@@ -459,3 +449,17 @@ def test_the_page_runs(tmp_path, monkeypatch):
     pages.run(pages.ROOT / "docs" / "ray.md")
     saved = graftrl.open_checkpoint(tmp_path / "runs" / "spread")
     assert (saved["settings"]["workers"], len(saved["collector"]["workers"])) == (3, 3)
+
+
+@pytest.mark.usefixtures("ray_here")
+def test_deaths_past_max_restarts_end_the_run():
+    """It is the last, since it uses up actors that the others pass on."""
+
+    class Fatal(Counting):
+        def step(self, action):
+            os._exit(1)
+
+    with small_ppo(Fatal, workers=1, max_restarts=1) as run:
+        with pytest.raises(GraftError, match="worker 1 of 1 died, and max_restarts=1 allows no more"):
+            run.train()
+        assert run.cluster.restarts == 1
