@@ -70,5 +70,6 @@ from .policy import Policy as Policy
 from .rollout import finish_rollout as finish_rollout
 from .run_folder import open_checkpoint as open_checkpoint
 from .schedule import Schedule as Schedule
+from .sending import Packer as Packer
 from .spaces import Spaces as Spaces
 from .target import Target as Target

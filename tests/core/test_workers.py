@@ -32,7 +32,11 @@ def failing(how):
 
 @pytest.mark.parametrize(
     ("how", "named"),
-    [("raise", r"(?s)Env \d failed.*in step.*my own fault"), ("odd", "Unpicklable"), ("exit", r"env 0 \(exit code 7")],
+    [
+        ("raise", r"(?s)Env \d failed.*test_workers\.py.*in step.*my own fault"),
+        ("odd", "Unpicklable"),
+        ("exit", r"env 0 \(exit code 7"),
+    ],
 )
 def test_a_failed_worker_is_a_named_error_and_leaves_no_child(how, named, tmp_path):
     algo = small_ppo(vector="subprocess", wrappers=failing(how))

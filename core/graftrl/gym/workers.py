@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import pickle
 import signal
 import sys
 import traceback
@@ -15,6 +16,7 @@ import gymnasium
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from graftrl.errors import GraftError
+from graftrl.sending import Packer
 
 Env = gymnasium.Env[Any, Any]
 
@@ -25,7 +27,7 @@ class WorkerError(GraftError):
 
 class Workers(AsyncVectorEnv):
     def __init__(self, makers: Sequence[Callable[[], Env]]) -> None:
-        makers = [functools.partial(_make, maker, index, os.getpid()) for index, maker in enumerate(makers)]
+        makers = [functools.partial(_make, _Sent(maker), index, os.getpid()) for index, maker in enumerate(makers)]
         # Spawned, since a fork copies locks that other threads hold. Spawning would run the user's script
         # again in each worker, so it is hidden; what the envs need from it is sent by value.
         main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
@@ -76,6 +78,19 @@ class Workers(AsyncVectorEnv):
         for process in getattr(self, "processes", []):
             process.kill()
             process.join()
+
+
+class _Sent:
+    """A maker that keeps its file names on the way to a worker."""
+
+    def __init__(self, maker: Callable[[], Env]) -> None:
+        self._maker = maker
+
+    def __call__(self) -> Env:
+        return self._maker()
+
+    def __reduce__(self) -> Any:
+        return pickle.loads, (Packer.pack(self._maker),)
 
 
 class _Reporting(gymnasium.Wrapper[Any, Any, Any, Any]):

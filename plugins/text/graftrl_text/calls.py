@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import pickle
 import queue
 import threading
 import traceback
@@ -12,9 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import cloudpickle
-
-from graftrl import GraftError
+from graftrl import GraftError, Packer
 
 ASYNC_CALLS = 64
 """Async calls in progress at once, unless `workers` says otherwise."""
@@ -100,7 +99,7 @@ class Caller:
 
         worker = loky.ProcessPoolExecutor(1)
         try:
-            worker.submit(_install, cloudpickle.dumps(self.function)).result()
+            worker.submit(_install, Packer.pack(self.function)).result()
         except Exception as error:
             worker.shutdown(kill_workers=True)
             raise GraftError(
@@ -124,7 +123,7 @@ _installed: list[Callable[..., Any]] = []
 
 
 def _install(pickled: bytes) -> None:
-    _installed.append(cloudpickle.loads(pickled))
+    _installed.append(pickle.loads(pickled))
     getattr(_installed[0], "warm_up", lambda: None)()
 
 
