@@ -1,5 +1,7 @@
 """Some rows of a table as they were written. Reading a column checks it, and names the first bad cell."""
 
+import collections
+import contextlib
 import dataclasses
 import json
 import re
@@ -14,6 +16,7 @@ from graftrl import GraftError
 from graftrl_offline import cells
 
 LARGEST = float(np.finfo(np.float32).max)
+_PLAIN_NUMBER = r"^-?(0|[1-9]\d*)(\.\d+)?$"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +50,13 @@ class Block:
             return False
         if not is_text(column):
             return True
-        texts = [text for text in column.drop_null()[:10_000].to_pylist() if text.strip().lower() not in cells.NO_VALUE]
-        truths = all(text.strip().lower() in cells.TRUTHS for text in texts)
-        return truths or 2 * sum(map(cells.looks_numeric, texts)) > len(texts)
+        sample = column.drop_null()[:10_000]
+        if 2 * pc.match_substring_regex(sample, _PLAIN_NUMBER).true_count > len(sample):
+            return True
+        counts = collections.Counter(text.strip().lower() for text in sample.to_pylist())
+        texts = counts.keys() - cells.NO_VALUE
+        numeric = sum(counts[text] for text in texts if cells.looks_numeric(text))
+        return texts <= cells.TRUTHS.keys() or 2 * numeric > sum(counts[text] for text in texts)
 
     def numbers(self, name: str, advice: str = "") -> np.ndarray:
         column = self._filled(name)
@@ -67,8 +74,7 @@ class Block:
 
     def labels(self, name: str, read: Callable[[Any], str] = cells.name) -> tuple[np.ndarray, list[str]]:
         """The labels that occur, and each row's place among them."""
-        if pa.types.is_nested(self.columns[name].type):
-            self.fail(0, name, f"it holds {self.columns[name].type}, not single values")
+        self._require_single(name)
         codes, labels = self._each(name, read)
         places = {label: place for place, label in enumerate(dict.fromkeys(labels))}
         if len(places) < len(labels):
@@ -90,19 +96,19 @@ class Block:
 
     def members(self, name: str, known: Mapping[str, int]) -> np.ndarray:
         """`[rows, known]` flags from lists of labels, which a text cell writes as a|b or as JSON."""
-
-        def read(cell: Any) -> list[int]:
-            if not isinstance(cell, list):
-                text = str(cell).strip()
-                cell = [item.strip(" '\"") for item in re.split(r"[|,;]", text.strip("[]")) if item.strip()]
-            return [known[label] for label in map(cells.label, cell) if label in known]
-
+        lists = self._filled(name)
+        if not hasattr(lists, "value_lengths"):
+            self._require_single(name)
+            text = pc.utf8_trim(pc.utf8_trim_whitespace(lists.cast(pa.large_string())), "[]")
+            lists = pc.split_pattern(pc.replace_substring(pc.replace_substring(text, ",", "|"), ";", "|"), "|")
+        items, owners = lists.flatten(), np.repeat(np.arange(len(self)), lists.value_lengths())
+        if lists is not self.columns[name]:
+            items = pc.utf8_trim(pc.utf8_trim_whitespace(items), " '\"")
+        given = np.asarray(pc.not_equal(items, "").fill_null(False) if is_text(items) else items.is_valid())
+        items, owners = items.filter(given), owners[given]
+        places = Block(self.name, {name: items}, self.rows[owners]).places(name, known, -1, cells.label)
         flags = np.zeros((len(self), len(known)), bool)
-        for index, cell in enumerate(self._filled(name).to_pylist()):
-            try:
-                flags[index, read(cell)] = True
-            except ValueError as error:
-                self.fail(index, name, str(error))
+        flags[owners[places >= 0], places[places >= 0]] = True
         return flags
 
     def times(self, name: str, form: str | None) -> np.ndarray:
@@ -112,9 +118,16 @@ class Block:
             return np.asarray(column.cast(pa.timestamp("us"), safe=False).cast(pa.int64()), np.float64)
         if not is_text(column) or (not form and re.fullmatch(r"\s*-?\d+([.,]\d+)?\s*", column[0].as_py())):
             return self.numbers(name)
+        for zone in () if form else (None, "UTC"):  # Arrow reads plain ISO 8601, all with offsets or all without.
+            with contextlib.suppress(pa.ArrowInvalid):
+                return np.asarray(column.cast(pa.timestamp("us", zone)).cast(pa.int64())) / 1e6
         codes, moments = self._each(name, lambda text: cells.moment(text, form))
         read: np.ndarray = np.array(moments)[codes]
         return read
+
+    def _require_single(self, name: str) -> None:
+        if pa.types.is_nested(self.columns[name].type):
+            self.fail(0, name, f"it holds {self.columns[name].type}, not single values")
 
     def _filled(self, name: str) -> pa.Array:
         column = self.columns[name]

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 import graftrl
-from graftrl_offline.sources import table_of
+from graftrl_offline.formats import table_of
 
 Names = Annotated[tuple[str, ...], graftrl.Listed]
 

@@ -48,11 +48,12 @@ def choose_for_data(settings: dict[str, Any]) -> None:
         default("buffer", "batch_size", 256)
     if table and not given("module", "encoder") and not given("module", "memory"):
         default("module", "type", "graftrl-offline/scorer")
-    if table and issubclass(algorithm, BC) and not any(given("collector", n) for n in ("propensity", "keep_negatives")):
+    propensities = str(settings.get("propensity", settings.get("collector.propensity"))).lower() != "none"
+    if table and issubclass(algorithm, BC) and not (propensities or given("collector", "keep_negatives")):
         default("collector", "reward", None)
     # The bonus is in the units of scaled returns.
     usual = not any(given("learner", name) for name in ("type", "scale_returns", "off_policy"))
-    if issubclass(algorithm, Reinforce) and given("collector", "propensity") and usual:
+    if issubclass(algorithm, Reinforce) and propensities and usual:
         default("learner", "entropy", EXPLORING)
 
 

@@ -15,7 +15,7 @@ from graftrl.spaces import MASK
 from graftrl_offline.block import Block
 from graftrl_offline.columns import ColumnSettings
 from graftrl_offline.encoding import Encoding
-from graftrl_offline.sources import open_source
+from graftrl_offline.formats import open_source
 from graftrl_offline.store import Columns, EpisodeStore, RowStore, Store, select
 
 LEAST_PROPENSITY = 1e-30
@@ -138,15 +138,19 @@ class Log:
             return float(times.min(where=times > cutoff, initial=np.inf))
         return cutoff
 
-    def decisions(self, encoding: Encoding, any_action: bool = False) -> Iterator[tuple[Piece, Columns]]:
-        """Every row, checked and encoded. With `any_action`, one that the encoding lacks is -1 and no error."""
+    def decisions(self, encoding: Encoding, any_action: bool = False) -> Iterator[tuple[Piece, Columns, np.ndarray]]:
+        """Every row, checked and encoded, and whether it is held out.
+
+        With `any_action`, an action that the encoding lacks is -1 and no error.
+        """
         columns, sums = self.columns, collections.defaultdict[str, int](int)
         for piece in self.pieces(encoding.columns(columns.mask), len(encoding.actions) // 8 if columns.mask else 0):
             block, self.decimal = piece.block, piece.block.decimal
             action = block.places(columns.action, encoding.action_places, -1)
             block.require((action >= 0) | any_action, columns.action, "the action must be one of the policy's")
             rows = {"action": action, "weight": np.ones(len(block), np.float32)} | self._numbers(block)
-            for name, column in (rows | {"held_out": self.held_out(piece)}).items():
+            held_out = self.held_out(piece)
+            for name, column in (rows | {"held_out": held_out}).items():
                 sums[name] = zlib.crc32(column.tobytes(), sums[name])
             rows["obs"] = encoding.observe(block)
             opening = tree.leaves(select({"obs": rows["obs"], "action": action}, slice(OPENING_ROWS)))
@@ -157,7 +161,8 @@ class Log:
                 block.require(allowed, columns.action, f"the action must be one that {columns.mask!r} allows")
             for column in tree.leaves({name: rows[name] for name in ("obs", MASK) if name in rows}):
                 sums["seen"] = zlib.crc32(column.tobytes(), sums["seen"])
-            yield piece, rows | {"terminated": np.roll(piece.first, -1), "truncated": np.zeros(len(block), bool)}
+            ends = {"terminated": np.roll(piece.first, -1), "truncated": np.zeros(len(block), bool)}
+            yield piece, rows | ends, held_out
         self.fingerprint = "-".join([encoding.digest, *(f"{total:x}" for total in sums.values())])
 
     def _numbers(self, block: Block) -> Columns:

@@ -36,6 +36,11 @@ def _dataset_folder(written: Any) -> Any:
     return by_id if not path.exists() and by_id.exists() else path
 
 
+def optional_env(env: Any) -> Any:
+    """The setting `env` as the Gymnasium collector takes it, or None."""
+    return None if env in (None, "none") else graftrl.GymCollector.Config.checked({"env": env}).env
+
+
 class MinariCollector(LogCollector):
     """Whole episodes from a Minari dataset, which is held in memory."""
 
@@ -52,7 +57,7 @@ class MinariCollector(LogCollector):
         @pydantic.field_validator("env")
         @classmethod
         def _as_gym_takes_it(cls, env: Any) -> Any:
-            return None if env in (None, "none") else graftrl.GymCollector.Config.checked({"env": env}).env
+            return optional_env(env)
 
     config: Config
 

@@ -50,7 +50,7 @@ def ope(
     if policy == "uniform":
         # They may be left in from a training command. The reward model is then the better for them.
         seen = [_names(settings.pop(name, ())) for name in ("features", "categories", "action_features")]
-        columns = _Settings.checked(settings | {"data": data})
+        columns = _columns({}, settings, data)
         log = Log(columns)
         return evaluate_on(log, survey(log, *seen), None, False, columns.gamma)
 
@@ -66,8 +66,16 @@ def ope(
     for name in ("features", "categories", "action_features", "actions"):
         if name in settings:
             raise GraftError(f"The setting {name!r} would have no effect: the run supplies its own.")
-    columns = _Settings.checked(module.spaces.extra["columns"] | settings | {"data": data})
+    columns = _columns(module.spaces.extra["columns"], settings, data)
     return evaluate_on(Log(columns), encoding, module, deterministic, columns.gamma)
+
+
+def _columns(inherited: dict[str, Any], given: dict[str, Any], data: Any) -> _Settings:
+    columns = _Settings.checked(inherited | given | {"data": data})
+    for name, reason in columns.unused().items():
+        if name in given:
+            raise GraftError(f"The setting {name!r} would have no effect: {reason}.")
+    return columns
 
 
 def _names(written: Any) -> tuple[str, ...]:
@@ -89,12 +97,12 @@ def evaluate_on(
     logged = np.zeros(len(encoding.actions) + 1, bool)  # The last is for actions that the policy does not have.
 
     def parts() -> Iterator[Columns]:
-        for piece, rows in log.decisions(encoding, any_action=True):
+        for piece, rows, is_held_out in log.decisions(encoding, any_action=True):
             if columns.weight is not None:
                 same = rows["weight"] == piece.at_first(rows["weight"])
                 piece.block.require(same, columns.weight, "evaluation needs one weight for a whole episode")
             logged[rows["action"]] = True
-            wanted = (rows["weight"] > 0) & (log.held_out(piece) if held_out else True)
+            wanted = (rows["weight"] > 0) & (is_held_out | (not held_out))
             yield select(rows | {"group": piece.group}, wanted)
 
     tally, unlogged, total = Tally(), 0.0, 0.0

@@ -12,7 +12,8 @@ from graftrl.spaces import MASK
 from graftrl_offline import cells
 from graftrl_offline.block import Block, column_of
 from graftrl_offline.encoding import Encoding
-from graftrl_offline.sources import fold, open_source, table_of
+from graftrl_offline.formats import open_source, table_of
+from graftrl_offline.source import fold
 from graftrl_offline.store import Columns, select
 
 POLICY = "graftrl-offline/table"
@@ -135,12 +136,15 @@ def _blocks(rows: Any, names: list[str], actions: int, decimal: str | None) -> I
     elif not all(isinstance(row, Mapping) for row in rows):
         raise GraftError("A row must be a dict from the names of columns to their raw values.")
     elif rows:
-        columns = {name: column_of([_cell(row, name, i) for i, row in enumerate(rows, 1)]) for name in names}
+        values = zip(*(_cells(row, names, number) for number, row in enumerate(rows, 1)), strict=True)
+        columns = dict(zip(names, map(column_of, values), strict=True))
         yield Block("The policy's input", columns, np.arange(len(rows)) + 1, decimal)
 
 
-def _cell(row: Mapping[str, Any], name: str, number: int) -> Any:
-    for key in [name] if name in row else row:
-        if key is name or fold(str(key)) == fold(name):
-            return row[key]
-    raise GraftError(f"The policy's input, row {number}, has no column {name!r}.")
+def _cells(row: Mapping[str, Any], names: list[str], number: int) -> list[Any]:
+    folded = {} if all(name in row for name in names) else {fold(str(key)): row[key] for key in reversed([*row])}
+    try:
+        return [row[name] if name in row else folded[fold(name)] for name in names]
+    except KeyError:
+        missing = next(name for name in names if name not in row and fold(name) not in folded)
+        raise GraftError(f"The policy's input, row {number}, has no column {missing!r}.") from None

@@ -20,7 +20,7 @@ from minari.dataset.minari_storage import MinariStorage
 import graftrl
 from graftrl import Batch, GraftError, tree
 from graftrl.spaces import MASK, nest
-from graftrl_offline.minari_collector import env_settings
+from graftrl_offline.minari_collector import env_settings, optional_env
 
 
 def record(
@@ -37,6 +37,8 @@ def record(
     `policy` is a saved run, with `settings` as for `graftrl.evaluate`; or a function from one observation to
     its action, which needs `env` and must keep no state, since several envs are played at once.
     """
+    if callable(policy) and not deterministic:
+        raise GraftError("A function's actions are recorded as it gives them, so it cannot be made stochastic.")
     out = Path(out).expanduser().resolve()
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise GraftError(f"{out} already exists, and is never overwritten. Choose another folder.")
@@ -79,8 +81,7 @@ class _Recorder(graftrl.GymCollector):
 
         def __init__(self, env: Any = None, **settings: Any) -> None:
             # A run that was trained on a dataset may have no env of its own.
-            known = None if env in (None, "none") else graftrl.GymCollector.Config.checked({"env": env}).env
-            super().__init__(env=known, **settings)
+            super().__init__(env=optional_env(env), **settings)
 
     config: Config
 

@@ -13,7 +13,7 @@ from graftrl_offline import cells
 from graftrl_offline.block import Block
 from graftrl_offline.encoding import AS_CATEGORY, Encoding, is_whole
 from graftrl_offline.log import Log
-from graftrl_offline.sources import fold
+from graftrl_offline.source import fold
 
 MOST_ACTIONS, MOST_CATEGORIES = 20_000, 200_000
 

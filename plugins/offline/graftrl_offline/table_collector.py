@@ -14,6 +14,7 @@ from pydantic import Field
 import graftrl
 from graftrl import GraftError, tree
 from graftrl.spaces import MASK
+from graftrl_offline import cells
 from graftrl_offline.columns import ColumnSettings, Names
 from graftrl_offline.encoding import UNSEEN, Encoding
 from graftrl_offline.log import Holdout, Log, in_episodes_with, uniform
@@ -76,14 +77,23 @@ class TableCollector(LogCollector):
         return Log(config, Holdout(share, config.holdout_seed, config.time, config.time_format))
 
     @functools.cached_property
+    def _parent(self) -> graftrl.Spaces | None:
+        """The spaces of the run that `encoding_from` names."""
+        if (run := self.config.encoding_from) is None:
+            return None
+        return graftrl.Spaces.parse(graftrl.open_checkpoint(run.expanduser())["spaces"])
+
+    @functools.cached_property
     def encoding(self) -> Encoding:
         config = self.config
         if not (config.features or config.categories or config.action_features or config.encoding_from):
             graftrl.notify("no features= are given, so the policy is the same for every row.")
-        if config.encoding_from is None:
+        if self._parent is None:
             return survey(self._log, config.features, config.categories, config.action_features)
         # The same weights under another order of categories or actions would be another policy.
-        kept = encoding_of(graftrl.Spaces.parse(graftrl.open_checkpoint(config.encoding_from.expanduser())["spaces"]))
+        kept = encoding_of(self._parent)
+        if new := [label for label in map(cells.label, config.actions) if label not in kept.action_places]:
+            graftrl.notify(f"the policy keeps the actions of {config.encoding_from}, so it does not get {new[0]!r}.")
         if config.features or config.categories or config.action_features:
             asked = survey(self._log, config.features, config.categories, config.action_features)
             if any(
@@ -95,8 +105,7 @@ class TableCollector(LogCollector):
     @property
     def spaces(self) -> graftrl.Spaces:
         config, encoding = self.config, self.encoding
-        parent = config.encoding_from and graftrl.open_checkpoint(config.encoding_from.expanduser())["spaces"]
-        earlier = graftrl.Spaces.parse(parent).extra.get("splits", []) if parent else []
+        earlier = [] if self._parent is None else self._parent.extra.get("splits", [])
         extra = {
             "encoding": encoding.dump(),
             "columns": config.roles() | {"mask": config.mask},
@@ -119,8 +128,8 @@ class TableCollector(LogCollector):
 
     def _training_rows(self) -> Iterator[Columns]:
         share, seed = self.config.keep_negatives, self.context.seed("subsampling")
-        for piece, rows in self._log.decisions(self.encoding):
-            kept = ~self._log.held_out(piece) & in_episodes_with(rows["weight"] > 0, piece.first)
+        for piece, rows, held_out in self._log.decisions(self.encoding):
+            kept = ~held_out & in_episodes_with(rows["weight"] > 0, piece.first)
             if share < 1:
                 rewarded = in_episodes_with(rows["reward"] != 0, piece.first)
                 kept &= rewarded | (uniform(piece.episode, seed) < share)

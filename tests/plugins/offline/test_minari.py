@@ -9,9 +9,10 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
 
+import command_line
 import graftrl
 from graftrl_offline import BCLearner, MinariCollector, record
-from helpers import VECTOR, Counting, Logits, Sampling, assert_same_state, cli, small_ppo
+from helpers import VECTOR, Counting, Logits, Sampling, assert_same_state, small_ppo
 
 
 def balance(obs):
@@ -176,7 +177,12 @@ def test_a_recording_overwrites_nothing_and_leaves_nothing_if_it_fails(tmp_path,
 
 def test_recording_on_the_command_line(tmp_path):
     small_ppo(steps=32, out=tmp_path / "run").train()
-    done = cli("record", "run", "--out", "set", "--episodes", 3, cwd=tmp_path)
+    _, printed, _ = command_line.run("record", tmp_path / "run", "--out", tmp_path / "set", "--episodes", 3)
     lengths = [len(episode) for episode in minari.MinariDataset(tmp_path / "set" / "data")]
     assert lengths == graftrl.evaluate(tmp_path / "run", episodes=3).lengths
-    assert f"Wrote {sum(lengths):,} steps" in done.stdout
+    assert f"Wrote {sum(lengths):,} steps" in printed
+
+
+def test_a_function_cannot_be_recorded_as_stochastic(tmp_path):
+    with pytest.raises(graftrl.GraftError, match="cannot be made stochastic"):
+        record(balance, tmp_path / "demos", env="CartPole-v1", deterministic=False)

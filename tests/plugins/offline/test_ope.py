@@ -133,3 +133,9 @@ def test_an_action_that_the_policy_lacks_has_probability_zero(notices):
 def test_a_log_without_propensities_cannot_be_scored():
     with pytest.raises(graftrl.GraftError, match="propensity=COLUMN"):
         ope("uniform", SMALL)
+
+
+def test_steps_without_episodes_are_not_scored_as_single_rows():
+    log = {"action": [0, 1], "reward": [0, 1], "p": [0.5, 0.5], "t": [0, 1]}
+    with pytest.raises(graftrl.GraftError, match="'step' would have no effect"):
+        ope("uniform", log, propensity="p", step="t")

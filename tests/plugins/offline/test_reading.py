@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 import graftrl
-from graftrl_offline import TableCollector, cells, sources
+from graftrl_offline import TableCollector, cells, source
 from helpers import assert_same_state
 
 CLEAN = """when,city,spend,item,click,p,w
@@ -65,7 +65,7 @@ def test_a_table_as_a_spreadsheet_saves_it_equals_the_clean_one(saved, text):
 
 
 def test_every_format_gives_the_same_rollout_across_blocks(saved, tmp_path, monkeypatch, example):
-    monkeypatch.setattr(sources, "CELLS_IN_A_BLOCK", 1)
+    monkeypatch.setattr(source, "CELLS_IN_A_BLOCK", 1)
     log, _ = example.simulate(2500, seed=0)
     frame = polars.DataFrame(log)
     pyarrow.parquet.write_table(pyarrow.table(log), tmp_path / "log.parquet", row_group_size=700)
@@ -81,6 +81,39 @@ def test_every_format_gives_the_same_rollout_across_blocks(saved, tmp_path, monk
     settings = example.COLUMNS | {"weight": None, "features": "*"}
     for other in others:
         assert_same_state(read(other, **settings), read(log, **settings))
+
+
+def test_json_lines_may_change_their_types_far_into_the_file(saved):
+    usual = {"city": 3, "spend": 1, "item": 2**53 + 1, "click": False, "p": 0.5, "w": 1}
+    late = {"city": "x", "spend": 2.5, "item": 1.5, "click": 1, "p": "0.25", "w": 1}
+    rows = [usual] * 10_000 + [late]
+    as_csv = "\n".join([",".join(usual), *(",".join(map(str, row.values())) for row in rows)])
+    files = saved("\n".join(map(json.dumps, rows)), "log.jsonl"), saved(as_csv)
+    assert_same_state(*(read(file, holdout=0, categories="city") for file in files))
+
+
+def test_the_decimal_mark_is_for_text_and_leaves_json_numbers_alone(saved):
+    row = {"city": "a", "spend": 1.234, "item": 1, "click": 0, "p": "0,5", "w": 1}
+    assert read(saved(json.dumps(row), "log.jsonl"), holdout=0, decimal=",")[0]["numbers"]["spend"][0] == 1.234
+
+
+def test_a_list_of_allowed_actions_is_the_same_however_it_is_kept(saved):
+    lists = [[7, 3], [10, 7], [7]]
+    frame = polars.read_csv(saved(CLEAN))
+    texts = polars.Series([list(map(str, allowed)) for allowed in lists])
+    for column in (
+        polars.Series(lists),
+        texts,
+        texts.cast(polars.List(polars.Categorical)),
+        polars.Series([[7, 7], [7, 10], [7, None]], dtype=polars.Array(polars.Float64, 2)),
+        polars.Series(["7 | 3|", " ['10', \"7\"] ", "7.0;7"]),
+        polars.Series(["7", "7,10", "7"], dtype=polars.Categorical),
+    ):
+        rollout = read(frame.with_columns(allowed=column), mask="allowed", holdout=0)[1]
+        order = rollout["propensity"].flatten().argsort()
+        assert rollout["action_mask"][order, 0].int().tolist() == [[1, 0], [1, 1], [1, 0]]
+    with pytest.raises(graftrl.GraftError, match=r"row 3, column 'allowed': .* a spreadsheet's error"):
+        read(frame.with_columns(allowed=polars.Series(["7|3", "10|7", "7|#REF!"])), mask="allowed")
 
 
 @pytest.mark.parametrize(
@@ -159,7 +192,9 @@ def test_the_latest_rows_are_held_out_however_times_are_written(saved):
     frame = polars.read_csv(saved(CLEAN)).with_columns(
         when=polars.Series([datetime.date(2024, m, 1) for m in (4, 2, 3)])
     )
-    for data, settings in [(saved(local), {"time_format": "%d/%m/%Y %H:%M"}), (frame, {})]:
+    zoned = frame.with_columns(when=polars.Series(["2024-03-01T08:00-05:00", "2024-03-01T09:00Z", "2024-03-01T10:00Z"]))
+    mixed = zoned.with_columns(polars.col("when").str.replace("Z", ""))
+    for data, settings in [(saved(local), {"time_format": "%d/%m/%Y %H:%M"}), (frame, {}), (zoned, {}), (mixed, {})]:
         assert sorted(read(data, time="when", **settings)[1]["propensity"].flatten().tolist()) == [0.5, 1]
 
 

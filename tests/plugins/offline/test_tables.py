@@ -11,6 +11,7 @@ import pytest
 import torch
 from hypothesis import strategies
 
+import command_line
 import graftrl
 from graftrl_offline import TableCollector, TablePolicy, ope
 from graftrl_offline.store import EpisodeStore, RowStore
@@ -222,8 +223,8 @@ def test_training_ends_with_the_held_out_evaluation_which_eval_repeats_under_any
 def test_ope_on_the_command_line_takes_its_columns_from_the_run(trained, example, tmp_path):
     log, chances = example.simulate(30_000, seed=1)
     polars.DataFrame(log).rename({"click": "bought"}).write_parquet(tmp_path / "new.parquet")
-    done = cli("ope", trained[0], "--data", tmp_path / "new.parquet", "reward=bought", "--stochastic", "--json")
-    found = json.loads(done.stdout)
+    options = ["--data", tmp_path / "new.parquet", "reward=bought", "--stochastic", "--json"]
+    found = json.loads(command_line.run("ope", trained[0], *options)[1])
     policy = np.array([list(row.values()) for row in graftrl.load_policy(trained[0]).probabilities(log)])
     ratio = policy[np.arange(30_000), np.searchsorted(example.ITEMS, log["item"])] / log["propensity"]
     assert found["policy"] == "stochastic"
@@ -243,13 +244,15 @@ def test_a_run_resumes_bit_for_bit_but_not_on_other_data(example, tmp_path):
     assert_same_state(graftrl.load(tmp_path, data=log, quiet=True).train().state_dict(), whole.state_dict())
 
 
-def test_a_run_that_starts_from_another_keeps_its_encoding(trained, example):
+def test_a_run_that_starts_from_another_keeps_its_encoding(trained, example, notices):
     log, _ = example.simulate(500, seed=3)
     log["segment"][:300] = "fan"
     run = graftrl.make("reinforce", data=log, init_from=trained[0], features="age,segment", **example.COLUMNS)
     assert TablePolicy(run.module).probabilities(log) == graftrl.load_policy(trained[0]).probabilities(log)
     with pytest.raises(graftrl.GraftError, match="features are not those"):
         graftrl.make("reinforce", data=log, init_from=trained[0], features="age", **example.COLUMNS)
+    graftrl.make("reinforce", data=log, init_from=trained[0], actions="novelty", **example.COLUMNS)
+    assert "does not get 'novelty'" in notices()[-1]
 
 
 @pytest.mark.parametrize(
@@ -307,3 +310,11 @@ def test_listing_commands_imports_nothing_heavy():
     )
     assert {"ope", "record"} <= set(done.stdout.split())
     assert not {"torch", "numpy", "pyarrow", "minari"} & set(done.stderr.split())
+
+
+def test_a_propensity_of_none_is_as_good_as_leaving_it_out():
+    dumps = [
+        graftrl.make("reinforce", data=numbered(20), **QUIET, **given).settings.dump()
+        for given in ({}, {"propensity": "none"})
+    ]
+    assert dumps[0] == dumps[1]
