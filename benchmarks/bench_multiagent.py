@@ -3,6 +3,7 @@
 As a script, it checks what is learned: `python benchmarks/bench_multiagent.py cartpoles|spread|tic-tac-toe SEED...`.
 """
 
+import functools
 import statistics
 import sys
 import tempfile
@@ -11,6 +12,8 @@ from pathlib import Path
 from harness import Contender, Workload, graftrl_rate, rllib_rate
 
 WARM_UP, TIMED = 2_000, 12_000
+AGENT_STEPS = 7_680
+MAPPINGS = {"one": "shared policy", "each": "a policy each"}
 SETTINGS = Path(__file__).parent / "settings"
 
 
@@ -44,12 +47,30 @@ def rllib(runners):
     return rllib_rate(config, runners, WARM_UP, TIMED)
 
 
+def many_agents(mapping, agents):
+    """The poles cannot fall in so short an episode, so every agent acts at every step."""
+    settings = {"env_kwargs": {"agents": agents, "max_cycles": 7}, "mapping": mapping, "accelerate": "off"}
+    settings |= {"num_envs": 4, "rollout_steps": 32, "epochs": 4, "threads": 1}
+    return agents * graftrl_rate("ppo", "pettingzoo:graftrl/cartpoles-v0", 1, AGENT_STEPS // agents, **settings)
+
+
 WORKLOADS = {
     "shared-encoder": Workload(
         "VPG on two CartPoles, 10 episodes an update, an encoder of 64 under a head of 64 for each",
         {"graftrl": Contender(ours), "RLlib": Contender(rllib, "rllib", variants=(0, 1, 2))},
         {("graftrl", "RLlib"): 15},
-    )
+    ),
+    "many-agents": Workload(
+        "eager PPO on 4 envs of independent CartPoles, 32 steps a rollout, 4 epochs in batches of 64",
+        {
+            f"{label}, {agents}": Contender(functools.partial(many_agents, mapping), variants=(agents,))
+            for mapping, label in MAPPINGS.items()
+            for agents in (3, 30)
+        },
+        # A cost for each agent that grew with their number would give 0.1.
+        {(f"{label}, 30", f"{label}, 3"): 0.8 for label in MAPPINGS.values()},
+        unit="agent steps/s",
+    ),
 }
 
 
