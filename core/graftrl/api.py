@@ -96,7 +96,9 @@ def load(
         Spaces.parse(saved["spaces"]).check_same(made.module.spaces)
         made.load_state_dict(saved)
         if before.get("workers") and not made.config.workers:
-            made.buffer.cut()  # The episodes in progress were the workers'.
+            if not made.collector.was_cut:
+                notify("the episodes in progress were the workers', so new ones start.")
+            made.buffer.cut()
         # A score is no mark to beat once its checkpoint is elsewhere, or it was earned on another env.
         if folder is None or folder.last is None or any(name.startswith(_SCORED_ON) for name in changed):
             made.journal.forget_best()

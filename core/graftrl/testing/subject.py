@@ -24,6 +24,7 @@ from graftrl.testing.verdict import chosen
 
 ACTIONS = ("discrete", "masked", "continuous")
 SMALL = {
+    "workers": 0,
     "num_envs": 4,
     "rollout_steps": 8,
     "iteration_steps": 32,

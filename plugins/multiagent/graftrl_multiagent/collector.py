@@ -128,7 +128,8 @@ class PettingZooCollector(graftrl.Collector):
         self._recent.extend(episodes)
 
     def inherit(self, state: dict[str, Any]) -> None:
-        self._pool.load_state_dict(state["pool"])
+        # Not the generator, or all workers would draw the same opponents.
+        self._pool.load_state_dict(state["pool"] | {"rng": self._pool.state_dict()["rng"]})
 
     def metrics(self) -> dict[str, Any]:
         recent = self._recent
@@ -152,7 +153,7 @@ class PettingZooCollector(graftrl.Collector):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._random.load_state_dict(state["random"])
-        self.inherit(state)
+        self._pool.load_state_dict(state["pool"])
         self._episodes = state["episodes"]
         self._recent.clear()
         self._recent.extend(Episode(*episode) for episode in state["recent"])

@@ -15,7 +15,8 @@ class Asynchronous(graftrl.Algorithm):
     def setup(self) -> None:
         super().setup()
         self._lags: list[int] = []
-        for buffer in getattr(self.buffer, "members", {"": self.buffer}).values():
+        self._buffers = list(getattr(self.buffer, "members", {"": self.buffer}).values())
+        for buffer in self._buffers:
             if self.config.workers and not getattr(buffer.config, "max_age", None):
                 raise GraftError(
                     "Asynchronous workers lag the learner by a version or more. To bound that, "
@@ -23,13 +24,30 @@ class Asynchronous(graftrl.Algorithm):
                 )
 
     def step(self) -> None:
-        if not self.config.workers:
-            return super().step()
+        if self.config.workers:
+            self._learn_from_arrivals()
+        else:
+            super().step()
+        self._check_fills()
+
+    def _learn_from_arrivals(self) -> None:
         for version, rollout in self.collector.arrivals(self.module, self.version):  # type: ignore[attr-defined]
             self._lags.append(self.version - version)
             self.buffer.cut()  # Its columns need not be the last one's workers.
             self.buffer.add(self.prepare(self.learner, rollout), version=version)
         self.learn(self.learner, self.buffer)
+
+    def _check_fills(self) -> None:
+        """Refuse a run whose rows grow too old before there are enough for a batch."""
+        for buffer in self._buffers:
+            age = getattr(buffer.config, "max_age", None)
+            if age is None or self.version <= age + 1 or len(buffer) >= buffer.config.batch_size:
+                return
+        if not any(layer.updates for layer in self.learner.modules() if isinstance(layer, graftrl.Learner)):
+            raise GraftError(
+                f"max_age={age} keeps too few rows for batch_size={buffer.config.batch_size:,}, so nothing is learnt. "
+                "Raise num_envs, rollout_steps or max_age, or lower batch_size."
+            )
 
     def metrics(self) -> dict[str, Any]:
         lags, self._lags = self._lags, []

@@ -163,7 +163,9 @@ class WorkerCollector(graftrl.Collector):
     def _resident(self, recipe: Recipe, waiting: dict[int, Any], index: int) -> Callable[[], Worker]:
         """A saved state serves once. A worker without one gets new seeds, so that it repeats no episode."""
         if (state := waiting.pop(index, None)) is None:
-            self._names[index] = f"worker {index} after {self.steps} steps"
+            name = f"worker {index} after {self.steps} steps"
+            before = self._names.get(index, "")
+            self._names[index] = f"{before}, again" if before.startswith(name) else name
             self._run.buffer.cut()
         return functools.partial(Worker, recipe, self._shares[index], self._names[index], state, self._heritage)
 

@@ -5,7 +5,10 @@ import logging.handlers
 import os
 import pickle
 import sys
+from collections.abc import Iterator
 from typing import Any
+
+import cloudpickle
 
 
 class Host:
@@ -23,14 +26,29 @@ class Host:
             os.chdir(folder)
         if home is not None:
             os.environ["HOME"] = home
-        self._resident = pickle.loads(maker)()
+        with _sendable_errors():
+            self._resident = pickle.loads(maker)()
         return self._reply(None)
 
     def call(self, method: str, *arguments: Any) -> tuple[Any, list[str]]:
         """The method's result, and what graftrl had to tell the user meanwhile."""
-        return self._reply(getattr(self._resident, method)(*arguments))
+        with _sendable_errors():
+            return self._reply(getattr(self._resident, method)(*arguments))
 
     def _reply(self, result: Any) -> tuple[Any, list[str]]:
         notices = [record.getMessage() for record in self._notices.buffer]
         self._notices.flush()
         return result, notices
+
+
+@contextlib.contextmanager
+def _sendable_errors() -> Iterator[None]:
+    """An exception that does not survive pickling would arrive as one of Ray's own, like the actor's death."""
+    try:
+        yield
+    except Exception as error:
+        try:
+            pickle.loads(cloudpickle.dumps(error))
+        except Exception:
+            raise RuntimeError(f"{type(error).__name__}: {error}") from error
+        raise

@@ -101,6 +101,7 @@ def _loopback_only(home: Path) -> Iterator[None]:
         "PYTHONUSERBASE": site.getuserbase(),  # Python finds the user's packages through HOME.
         "RAY_AUTH_TOKEN": secrets.token_hex(32),  # Loopback is open to the machine's other users.
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_worker_niceness": "0",  # At Ray's 15 they starve on a busy machine, while the run waits for them.
         ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
     }
     # This process read the last of those when it imported Ray.

@@ -18,6 +18,7 @@ def cluster(tmp_path_factory):
         patch.setenv("HOME", str(home))
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Or it probes a public address to learn its own.
+        patch.setenv("RAY_worker_niceness", "0")  # Or the other tests starve the workers.
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         from ray.cluster_utils import Cluster
 

@@ -220,6 +220,37 @@ class TestWorkers:
             assert 'return {}["the lost key"]' in "".join(traceback.format_exception(raised.value))
             assert (run.cluster.restarts, run.collector.crew) == (0, None)
 
+    def test_an_exception_that_cannot_be_unpickled_is_not_taken_for_a_death(self):
+        class SimulatorError(Exception):
+            def __init__(self, code, text):
+                super().__init__(f"{code}: {text}")
+
+        class Failing(Counting):
+            def step(self, action):
+                raise SimulatorError(7, "jammed")
+
+        with small_ppo(Failing, workers=1) as run:
+            with pytest.raises(RuntimeError, match="SimulatorError: 7: jammed") as raised:
+                run.train()
+            assert 'raise SimulatorError(7, "jammed")' in str(raised.value)
+            assert run.cluster.restarts == 0
+
+    def test_a_worker_that_dies_in_its_first_rollout_comes_back_with_other_seeds(self, tmp_path):
+        class Fatal(Counting):
+            def reset(self, *, seed=None, options=None):
+                if seed is not None:
+                    self.first_seed = seed
+                return super().reset(seed=seed, options=options)
+
+            def step(self, action):
+                first = not any(tmp_path.iterdir())
+                (tmp_path / str(self.first_seed)).touch()
+                return os._exit(1) if first else super().step(action)
+
+        with small_ppo(Fatal, workers=1, num_envs=1) as run:
+            run.train(until=1)
+        assert len(list(tmp_path.iterdir())) == 2
+
     def test_a_mistake_found_in_a_worker_is_a_plain_message(self):
         class Undefined(Counting):
             def step(self, action):

@@ -126,3 +126,13 @@ def test_a_checkpoints_address_needs_trust(tmp_path):
         graftrl.load(tmp_path)
     for given in ({"trust": True}, {"address": "127.0.0.1:6379"}, {"address": None}, {"workers": 0}):
         graftrl.load(tmp_path, **given).close()
+
+
+@pytest.mark.parametrize("starving", [{"num_envs": 1}, {"batch_size": 2048}])
+def test_appo_refuses_settings_under_which_no_batch_fills(starving):
+    with pytest.raises(GraftError, match="max_age=2 keeps too few rows"):
+        graftrl.make("appo", "CartPole-v1", workers=0, steps=3000, quiet=True, **starving).train()
+
+
+def test_appo_passes_the_conformance_checks_in_one_process():
+    assert "saving" in graftrl.testing.check_algorithm("appo", skip=["capture"])
