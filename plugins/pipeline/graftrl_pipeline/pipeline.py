@@ -150,7 +150,5 @@ class Pipeline(graftrl.Algorithm):
         if hasattr(self, "stage"):
             self.stage.close()
         if hasattr(self, "_shelf"):
-            for storage in self._shelf.storages.values():
-                if storage.source is not None:
-                    storage.source.close()
+            self._shelf.close()
         super().close()

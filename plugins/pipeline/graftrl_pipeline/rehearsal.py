@@ -17,12 +17,14 @@ from torch import nn
 import graftrl
 from graftrl import GraftError, tree
 from graftrl.settings import Settings
+from graftrl.spaces import MASK, MaskLayout
 from graftrl_pipeline import conditions
 from graftrl_pipeline.component import Component
+from graftrl_pipeline.fitting import check_fit
 from graftrl_pipeline.inheritance import located
 from graftrl_pipeline.plan import LossPlan, Plan, StagePlan
 from graftrl_pipeline.shelf import Shelf
-from graftrl_pipeline.stage import Stage, check_fit
+from graftrl_pipeline.stage import Stage
 from graftrl_pipeline.teaching import EXPERT_ACTION, FROM_INFO
 
 ROLLOUTS = 4
@@ -30,7 +32,6 @@ ROLLOUTS = 4
 UPDATES = 2
 """Enough for the metrics of an objective that runs at every second update."""
 EPISODE_STEPS = 13
-MASK = "action_mask"
 
 
 class _Missing(GraftError):
@@ -56,7 +57,7 @@ def rehearse(run: graftrl.Algorithm, plan: Plan) -> None:
     }
     shelf = Shelf(storages, module, context)
     with context.stream("trial"), contextlib.ExitStack() as stack:
-        stack.callback(shelf.keep_only, ())
+        stack.callback(shelf.close)
         for planned in plan.stages:
             with located(f"stages.{planned.name}"):
                 stand_in = _with_stand_in(_with_own_layers(planned), module, context)
@@ -179,7 +180,7 @@ class _StandIn(gymnasium.Env[Any, Any]):
         if isinstance(self._views[0], dict) and MASK in self._views[0]:
             self._views = [view | {MASK: tree.map(np.ones_like, view[MASK])} for view in self._views]
         elif module.spaces.masked:
-            self._info[MASK] = np.ones(sum(leaf.mask_size for leaf in module.actions.leaves), bool)  # type: ignore[misc]
+            self._info[MASK] = np.ones(MaskLayout(self.action_space).size, bool)
         self._time = 0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:

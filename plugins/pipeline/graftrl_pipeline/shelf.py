@@ -42,6 +42,12 @@ class Shelf:
             if (source := self.storages.pop(name).source) is not None:
                 source.close()
 
+    def close(self) -> None:
+        """The buffers keep their contents."""
+        for storage in self.storages.values():
+            if storage.source is not None:
+                storage.source.close()
+
     def share_layers(self, name: str, learner: graftrl.Learner) -> None:
         """Have every learner of one loss, in any component or stage, hold the same tensors of its own."""
         elsewhere = [learner.module, *(layer for layer in learner.modules() if isinstance(layer, graftrl.Target))]

@@ -1,17 +1,16 @@
 """A stage while it runs."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from gymnasium.spaces import Box, Dict, Space, Tuple
 
 import graftrl
 from graftrl import Batch, GraftError, tree
 from graftrl_pipeline import conditions
 from graftrl_pipeline.component import Component, share_moments
+from graftrl_pipeline.fitting import check_fit
 from graftrl_pipeline.freezing import frozen, statistics_held
 from graftrl_pipeline.inheritance import located
 from graftrl_pipeline.plan import StagePlan
@@ -174,21 +173,6 @@ class Stage:
             component.rows = state["rows"][name]
             graftrl.load_part(f"component {name!r}", component.learner, state["learners"][name])
         share_moments(self.components.values())
-
-
-def check_fit(spaces: graftrl.Spaces, found: graftrl.Spaces) -> None:
-    """Refuse an env that the module does not fit. A curriculum may move the bounds of its observations."""
-    if _shapes(found.observation) == _shapes(spaces.observation):
-        found = dataclasses.replace(found, observation=spaces.observation)
-    spaces.check_same(found)
-
-
-def _shapes(space: Space[Any]) -> Any:
-    if isinstance(space, Dict):
-        return {key: _shapes(inner) for key, inner in space.spaces.items()}
-    if isinstance(space, Tuple):
-        return [_shapes(inner) for inner in space.spaces]
-    return (space.shape, space.dtype) if isinstance(space, Box) else space
 
 
 def _same(first: torch.Tensor, second: torch.Tensor) -> bool:

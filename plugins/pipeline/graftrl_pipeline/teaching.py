@@ -14,6 +14,7 @@ from torch import Tensor
 
 import graftrl
 from graftrl import Batch, GraftError, tree
+from graftrl.spaces import MASK
 
 EXPERT_ACTION, FORCED = "expert_action", "forced"
 FROM_INFO = "info"
@@ -83,7 +84,7 @@ class _Teacher(graftrl.Actor):
         else:
             views = [tree.map(lambda leaf, i=i: leaf[i].copy(), inputs["obs"]) for i in range(rows)]
             advice = [self._expert(view) for view in views]
-        label, env_action = self._checked(advice, columns["env_action"], inputs.get("action_mask"), rows)
+        label, env_action = self._checked(advice, columns["env_action"], inputs.get(MASK), rows)
         forced = (torch.rand(rows) < float(self._forcing)).numpy()
 
         def force(own: np.ndarray, experts: np.ndarray) -> None:
