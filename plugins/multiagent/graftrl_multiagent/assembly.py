@@ -34,23 +34,25 @@ class PolicyAssembly(graftrl.Assembly):
     def __init__(self, run: settings.Settings, spaces: graftrl.Spaces, context: graftrl.Context) -> None:
         super().__init__(run, spaces, context)
         config: AgentsConfig = run.configs["collector"]
+        self._config = config
         self._own = {name: config.policy(name) for name in spaces.members}
         self._trained = [name for name, own in self._own.items() if not own.frozen]
         self._joint = issubclass(run.classes["module"], graftrl.MultiRLModule)
         if self._joint:
             _refuse_for_joint(run.classes["module"], config, self._own)
         kinds = [kind for kind in KINDS if kind in run.classes]
+        self._trains = len(kinds) == len(KINDS)
         base = _flat({kind: run.classes[kind] for kind in kinds}, run.configs)
         self._settings = {}
         for name, own in self._own.items():
             # The policies' settings have imported their code already, so any other name of code is refused.
             with _about(name), graftrl.references.only(()):
                 inherited, overrides = _layers(base, own.overrides, spaces.members[name])
-                if len(kinds) == len(KINDS):
+                if self._trains:
                     self._settings[name] = settings.resolve(overrides, inherited, kinds)
                 else:  # An evaluation has no learner to check that one's settings against.
                     self._settings[name] = settings.resolve({}, inherited | overrides, kinds)
-            if own.frozen and len(kinds) == len(KINDS):
+            if own.frozen and self._trains:
                 with _about(name, " is frozen, so it has only a module to set"), graftrl.references.only(()):
                     settings.resolve(overrides, inherited, ["module"])
 
@@ -81,6 +83,7 @@ class PolicyAssembly(graftrl.Assembly):
     def initialize(self, module: graftrl.RLModule) -> None:
         assert isinstance(module, graftrl.MultiRLModule)
         for name, own in self._own.items():
+            _refuse_idle_switches(name, own, self._config)
             if own.init_from is not None:
                 with _about(name):
                     saved = graftrl.open_checkpoint(own.init_from.expanduser().resolve())
@@ -170,6 +173,16 @@ def _refuse_for_joint(module: type, config: AgentsConfig, own: Mapping[str, Poli
             f"The setting {asked[0]!r} would have no effect: {module.__name__} makes all the policies itself, "
             "and one learner trains them together."
         )
+
+
+def _refuse_idle_switches(name: str, own: PolicyConfig, config: AgentsConfig) -> None:
+    """A policy can be exempt from these, but only the run can turn them on."""
+    for key in ("central_critic", "shared_encoder"):
+        if key in own.model_fields_set and getattr(own, key) and not getattr(config, key):
+            raise GraftError(
+                f"The setting 'policies.{name}.{key}' would have no effect: "
+                f"give the run {key}=true, and the other policies {key}=false."
+            )
 
 
 def _chosen(names: Sequence[str], wanted: str | None, setting: str) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+import command_line
 import graftrl
 from graftrl.references import UntrustedError
 from graftrl_dqn import DQNLearner
@@ -141,6 +142,7 @@ def test_past_versions_play_one_side_and_are_not_trained_on():
         ({"policies.same.init_from": "nowhere"}, "There is no folder"),
         ({"mapping": "one", "policies.all.frozen": True}, "nothing to train"),
         ({"pool_every": 5}, "no effect"),
+        ({"policies.same.central_critic": True}, "no effect: give the run central_critic=true"),
         ({"shared_size": 5}, "no effect"),
         ({"shared_encoder": True, "module": Logits, "hidden": ...}, "Logits has none"),
         ({"shared_encoder": True, "policies.same.encoder": torch.nn.Flatten()}, "shared_encoder=false"),
@@ -210,8 +212,8 @@ def test_the_command_line_trains_mappo_and_evaluates_it_beside_a_random_agent(tm
     assert trained.returncode == 0, trained.stderr
     again = graftrl.make(config=tmp_path / "run" / "config.toml", quiet=True).train()
     assert_same_state(again.state_dict(), graftrl.load(tmp_path / "run").state_dict())
-    shown = cli("eval", "run", "--episodes", 2, "--json", "seats.agent_2=random", cwd=tmp_path)
-    summary = json.loads(shown.stdout)
+    _, shown, _ = command_line.run("eval", tmp_path / "run", "--episodes", 2, "--json", "seats.agent_2=random")
+    summary = json.loads(shown)
     assert summary["policies"].keys() == {"agent", "random"}
     assert summary["returns"] == pytest.approx([2 * score for score in summary["policies"]["agent"]])
 
