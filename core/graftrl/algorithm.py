@@ -28,7 +28,6 @@ from graftrl.progress import ProgressDisplay
 from graftrl.registry import registry
 from graftrl.run_folder import RunFolder
 from graftrl.settings import KINDS, Settings
-from graftrl.target import Target
 
 
 class Algorithm(Part):
@@ -150,9 +149,7 @@ class Algorithm(Part):
         """Finish the weights that a new run starts from, after any `init_from`. A resumed run does not call this."""
         if self.assembly is not None:
             self.assembly.initialize(self.module)
-        for layer in self.learner.modules():
-            if isinstance(layer, Target):  # It was copied before the weights were set.
-                layer.reset()
+        self.learner.reset_targets()
 
     def set_budget(self, steps: int) -> None:
         """Change the setting `steps`."""

@@ -93,6 +93,8 @@ def load(
     if folder is None and in_run[-1:] == [saved.path]:
         folder = RunFolder(run, last=saved.path.name)
     with _closed_on_error(resolved, callbacks, quiet) as made:
+        if made.assembly is not None:
+            made.assembly.check_changes(before)
         Spaces.parse(saved["spaces"]).check_same(made.module.spaces)
         made.load_state_dict(saved)
         if before.get("workers") and not made.config.workers:
@@ -145,7 +147,9 @@ def evaluate(
         resolved = resolve(settings, before, kinds=["collector", "module"])
     spaces = Spaces.parse(saved["spaces"])
     with context.stream("weights"):
-        module = assembly_of(spaces)(resolved, spaces, context).module()
+        assembly = assembly_of(spaces)(resolved, spaces, context)
+        assembly.check_changes(before)
+        module = assembly.module()
     _restore(module, saved["module"], saved)
     with contextlib.closing(resolved.build("collector", context)) as collector:  # noqa: SIM117
         with hardware.threads(hardware.best_threads(module)):

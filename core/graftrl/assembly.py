@@ -34,6 +34,9 @@ class Assembly:
     def initialize(self, module: RLModule) -> None:
         """Set the weights that a new run starts from. A resumed run does not call this."""
 
+    def check_changes(self, before: dict[str, Any]) -> None:
+        """Refuse settings that differ from a saved run's, `before`, and that only a new run can heed."""
+
     @classmethod
     def reopen(
         cls, saved: Checkpoint, given: dict[str, Any], context: Context, policy: str | None

@@ -143,6 +143,12 @@ class Learner(nn.Module, Part):
             self.context.accelerator.doubt()
         return Update(priority)
 
+    def reset_targets(self) -> None:
+        """Make each `Target` equal to its source, whose weights have been set since it was copied."""
+        for layer in self.modules():
+            if isinstance(layer, Target):
+                layer.reset()
+
     def metrics(self) -> dict[str, float]:
         """Weighted means of the losses and their metrics since the last call."""
         return {name: value for stepper in self.steppers for name, value in stepper.metrics().items()}

@@ -94,6 +94,28 @@ class PolicyAssembly(graftrl.Assembly):
                         state = _state_of(state, _chosen(names, wanted, "init_policy"))
                     graftrl.load_part("module", module[name], state)
 
+    def check_changes(self, before: dict[str, Any]) -> None:
+        fixed = ("init_from", "init_policy", "frozen") if self._trains else ("init_from", "init_policy")
+        for name, own in self._own.items():
+            now, saved = settings.portable(own), before["collector.policies"].get(name, {})
+            for key in fixed:
+                if own.script is None and (now.get(key) or None) != (saved.get(key) or None):
+                    raise GraftError(
+                        f"The setting 'policies.{name}.{key}' cannot change: the run has already begun. "
+                        "Give it to a new run, which can take this one's weights by init_from."
+                    )
+        if not self._trains:
+            self._refuse_unknown_policies(before)
+
+    def _refuse_unknown_policies(self, before: dict[str, Any]) -> None:
+        """An evaluation's lineup may lack saved policies, so it cannot tell a misspelt name from one of those."""
+        config, now = self._config, self.settings.dump()
+        known = {*self._own, *before["collector.policies"], *config.seats.values()}
+        deciding = (f"collector.{key}" for key in ("env", "env_kwargs", "wrappers", "mapping"))
+        if config.eval_env is None and all(now[key] == before[key] for key in deciding):
+            for name in config.policies.keys() - known:
+                raise GraftError(f"policies: no agent has the policy {name!r}. {graftrl.suggest(name, sorted(known))}")
+
     @classmethod
     def reopen(
         cls, saved: graftrl.Checkpoint, given: dict[str, Any], context: graftrl.Context, policy: str | None

@@ -24,6 +24,7 @@ class Component(graftrl.Buffer[Any]):
         for name, loss in plan.losses.items():
             self.members[name] = loss.learner.build("learner", shelf.module, context)
             shelf.share_layers(name, self.members[name])
+            self.members[name].reset_targets()
         weights = {name: loss.weight for name, loss in plan.losses.items()}
         self.learner = Summed.of(self.members, weights) if plan.summed else next(iter(self.members.values()))
         self._phases = list(_phases(plan))

@@ -65,6 +65,10 @@ class Pipeline(graftrl.Algorithm):
         self._shelf = Shelf(self.settings.storages, self.module, self.context)
         self._enter(0, 0)
 
+    def initialize(self) -> None:
+        for component in self.stage.components.values():
+            component.learner.reset_targets()
+
     def _enter(self, index: int, start: int) -> None:
         if hasattr(self, "stage"):
             self.stage.close()

@@ -63,8 +63,6 @@ class Stage:
 
     def step(self, run: graftrl.Algorithm) -> None:
         before = self.steps
-        if not before:
-            self._reset_targets()
         self.fill(run)
         # Storages that have given out their batches since anything was last added.
         drawn = {name for name, storage in self.storages.items() if self.collector is storage.source is None}
@@ -77,12 +75,6 @@ class Stage:
                 drawn.add(component.plan.storage)
         if self.collector is None and self.steps == before:
             raise GraftError(f"The stage {self.name!r} has no env, and its storages give no batches.")
-
-    def _reset_targets(self) -> None:
-        """They were copied before `init_from` or an earlier stage's layers set their sources' weights."""
-        for layer in (layer for component in self.components.values() for layer in component.learner.modules()):
-            if isinstance(layer, graftrl.Target):
-                layer.reset()
 
     def fill(self, run: graftrl.Algorithm) -> None:
         """Collect, and give each storage its rollout with the columns that its losses add."""

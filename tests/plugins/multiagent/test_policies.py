@@ -66,6 +66,23 @@ def test_a_policy_starts_from_a_checkpoint_and_stays_if_frozen(source, tmp_path)
     assert_same_state(weights(graftrl.load(tmp_path / "new").module["pole_1"]), expected)
 
 
+def test_where_a_policy_started_cannot_change_in_a_saved_run(tmp_path):
+    run(Cues).save(tmp_path)
+    for reopen in (graftrl.load, graftrl.evaluate):
+        with pytest.raises(graftrl.GraftError, match=r"'policies\.same\.init_from' cannot change"):
+            reopen(tmp_path, env=Cues, **{"policies.same.init_from": tmp_path})
+    with pytest.raises(graftrl.GraftError, match=r"'policies\.same\.frozen' cannot change"):
+        graftrl.load(tmp_path, env=Cues, **{"policies.same.frozen": True})
+
+
+def test_an_evaluation_does_not_pass_over_a_misspelt_policy(tmp_path):
+    run(Cues).save(tmp_path)
+    with pytest.raises(graftrl.GraftError, match="Did you mean 'same'"):
+        graftrl.evaluate(tmp_path, env=Cues, **{"policies.sane.script": "random"})
+    played = graftrl.evaluate(tmp_path, env=Cues, **{"seats.same": "bot", "policies.bot.script": "random"})
+    assert list(played.policies) == ["bot", "contrary"]
+
+
 def test_policies_have_their_own_algorithms_and_settings(tmp_path):
     own = {"policies.contrary.algorithm": "dqn", "policies.contrary.learning_starts": 40, "policies.same.hidden": 5}
     algo = run(Cues, **own).train()
