@@ -120,7 +120,8 @@ class Block:
             return self.numbers(name)
         for zone in () if form else (None, "UTC"):  # Arrow reads plain ISO 8601, all with offsets or all without.
             with contextlib.suppress(pa.ArrowInvalid):
-                return np.asarray(column.cast(pa.timestamp("us", zone)).cast(pa.int64())) / 1e6
+                microseconds = np.asarray(column.cast(pa.timestamp("us", zone)).cast(pa.int64()))
+                return np.asarray(microseconds / 1e6)
         codes, moments = self._each(name, lambda text: cells.moment(text, form))
         read: np.ndarray = np.array(moments)[codes]
         return read
