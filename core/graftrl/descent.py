@@ -21,7 +21,7 @@ class Descent:
     def __init__(self, optimizer: Optimizer, max_grad_norm: float | None, sums: dict[Tensor, Tensor]) -> None:
         self.optimizer = optimizer
         self.max_grad_norm = max_grad_norm
-        self.sums = {parameter: sums[parameter] for parameter in _parameters(optimizer) if parameter in sums}
+        self.sums = {parameter: sums[parameter] for parameter in parameters_of(optimizer) if parameter in sums}
         """Where the gradients of shared parameters are added. Those are not stepped here."""
         self.stepped = False
 
@@ -31,12 +31,12 @@ class Descent:
         return self.step(reduced)
 
     def clear(self) -> None:
-        for parameter in _parameters(self.optimizer):
+        for parameter in parameters_of(self.optimizer):
             parameter.grad = None
 
     def backward(self, loss: Tensor) -> None:
         # Naming the inputs spares the gradients of what this optimiser does not train.
-        trained = [parameter for parameter in _parameters(self.optimizer) if parameter.requires_grad]
+        trained = [parameter for parameter in parameters_of(self.optimizer) if parameter.requires_grad]
         if trained and loss.requires_grad:
             torch.autograd.backward(loss, inputs=trained)
 
@@ -53,7 +53,7 @@ class Descent:
 
     def _clip(self, reduced: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
         """Clip the gradients. Returns whether to step, and what the update reports."""
-        gradients = [grad for parameter in _parameters(self.optimizer) if (grad := parameter.grad) is not None]
+        gradients = [grad for parameter in parameters_of(self.optimizer) if (grad := parameter.grad) is not None]
         with torch.no_grad():
             norms = torch._foreach_norm(gradients) if gradients else [reduced["loss"].new_zeros(())]
             norm = torch.linalg.vector_norm(torch.stack(norms))
@@ -83,7 +83,7 @@ class Descent:
         hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
         if hooked or not type(optimizer).__module__.startswith("torch.optim."):
             raise Uncapturable(f"{type(optimizer).__name__} is not a plain torch.optim optimiser")
-        if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in _parameters(optimizer)):
+        if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in parameters_of(optimizer)):
             raise Uncapturable("a parameter has a gradient hook")
         groups = [
             {name: value for name, value in group.items() if name != "params" and not isinstance(value, Tensor)}
@@ -130,5 +130,5 @@ class Descent:
 _TRACEABLE = {"differentiable": True, "foreach": False, "fused": False}
 
 
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -78,6 +78,11 @@ class Learner(nn.Module, Part):
         return self._updates
 
     @property
+    def has_updated(self) -> bool:
+        """Whether it, or a learner that is a layer of it, has made an update."""
+        return any(layer.updates for layer in self.modules() if isinstance(layer, Learner))
+
+    @property
     def steady(self) -> bool:
         """Whether `update` is known to change nothing but tensors, so that captures need no check between calls."""
         return type(self).update is Learner.update

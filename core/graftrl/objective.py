@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from graftrl import tree
 from graftrl.batch import Batch, Rows, gathered
 from graftrl.broadcasting import BroadcastCheck
-from graftrl.descent import Descent
+from graftrl.descent import Descent, parameters_of
 from graftrl.errors import GraftError, notify
 from graftrl.loss import Loss
 from graftrl.part import Context
@@ -31,7 +31,7 @@ class Objective:
 
     @property
     def parameters(self) -> list[Tensor]:
-        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        return parameters_of(self.optimizer)
 
 
 class Stepper:

@@ -43,7 +43,7 @@ class Asynchronous(graftrl.Algorithm):
             age = getattr(buffer.config, "max_age", None)
             if age is None or self.version <= age + 1 or len(buffer) >= buffer.config.batch_size:
                 return
-        if not any(layer.updates for layer in self.learner.modules() if isinstance(layer, graftrl.Learner)):
+        if not self.learner.has_updated:
             raise GraftError(
                 f"max_age={age} keeps too few rows for batch_size={buffer.config.batch_size:,}, so nothing is learnt. "
                 "Raise num_envs, rollout_steps or max_age, or lower batch_size."

@@ -18,8 +18,7 @@ class OffPolicy(graftrl.Algorithm):
 
     def train(self, until: int | None = None) -> Self:
         super().train(until)
-        learners = (layer for layer in self.learner.modules() if isinstance(layer, graftrl.Learner))
-        if self.steps_left <= 0 and not any(learner.updates for learner in learners):
+        if self.steps_left <= 0 and not self.learner.has_updated:
             graftrl.notify(
                 f"the run made no update in its {self.steps:,} steps. It needs more than learning_starts, "
                 "and a buffer that holds batch_size rows at once."
